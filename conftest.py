@@ -1,0 +1,28 @@
+"""Settings for the tests and for the examples in docstrings."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would use TensorFloat-32
+
+
+@pytest.fixture(autouse=True)
+def _names_for_docstrings(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_code():
+    """Thousands of live executables would exhaust the process's memory mappings."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield

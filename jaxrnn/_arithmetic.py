@@ -1,0 +1,29 @@
+"""The few operations that cells and layers share, with their rules for dtypes and ranks."""
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrnn._types import Array, DType, at_least_float32
+
+LAYER_NORM_EPSILON = 1e-5
+
+
+def product(x: Array, w: Array, dtype: DType) -> Array:
+    """`x @ w`, multiplied in `dtype` and summed in at least float32."""
+    return jnp.dot(x.astype(dtype), w.astype(dtype), preferred_element_type=at_least_float32(dtype))
+
+
+def per_feature(vector: Array, like: Array) -> Array:
+    """`vector` with the rank and dtype of `like`, so that strict promotion accepts the pair."""
+    return lax.broadcast_to_rank(vector.astype(like.dtype), like.ndim)
+
+
+def add_bias(z: Array, b: Array | None) -> Array:
+    return z if b is None else z + per_feature(b, z)
+
+
+def normalize(x: Array, gain: Array) -> Array:
+    """`(x - mean) / sqrt(variance + 1e-5) * gain`, over the last axis."""
+    centred = x - x.mean(axis=-1, keepdims=True)
+    variance = jnp.square(centred).mean(axis=-1, keepdims=True)
+    return centred * lax.rsqrt(variance + LAYER_NORM_EPSILON) * per_feature(gain, x)

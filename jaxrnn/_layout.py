@@ -1,0 +1,181 @@
+"""Finds the time and batch axes of a call's arguments, and checks that they agree."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrnn._checks import as_array, check_count, is_traced, name_at
+from jaxrnn._types import Array, PyTree, Shape, is_inexact
+
+
+class Marks(NamedTuple):
+    """The arguments that say which steps are real and which start a sequence. Any may be None."""
+
+    lengths: Any
+    mask: Any
+    reset: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How the caller laid out the data. Inside the library it is always time-major."""
+
+    num_steps: int
+    batch_shape: Shape
+    time_axis: int | None  # None when the caller passed a single step
+
+    def shape_of(self, step_shape: Shape) -> Shape:
+        """The shape that the caller sees for data whose steps have `step_shape`."""
+        if self.time_axis is None:
+            return step_shape
+        return (*step_shape[: self.time_axis], self.num_steps, *step_shape[self.time_axis :])
+
+    def to_time_major(self, tree: PyTree) -> PyTree:
+        if self.time_axis is None:
+            return jax.tree.map(lambda x: jnp.expand_dims(x, 0), tree)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, self.time_axis or 0, 0), tree)
+
+    def from_time_major(self, tree: PyTree) -> PyTree:
+        if self.time_axis is None:
+            return jax.tree.map(lambda y: y[0], tree)
+        return jax.tree.map(lambda y: jnp.moveaxis(y, 0, self.time_axis or 0), tree)
+
+    def mask_and_reset(self, marks: Marks) -> tuple[Array | None, Array | None]:
+        """Time-major booleans, with the lengths in the mask and no reset at a masked step."""
+        mask, reset = jax.tree.map(lambda m: m.astype(bool), self.to_time_major(marks[1:]))
+        if marks.lengths is not None:
+            within = lengths_to_mask(marks.lengths, self.num_steps)
+            mask = within if mask is None else mask & within
+        return mask, reset if mask is None or reset is None else reset & mask
+
+
+def lengths_to_mask(lengths: Any, num_steps: int) -> Array:
+    lengths = jnp.asarray(lengths)
+    # A narrow integer could not count to num_steps, and a wide one could wrap if it were narrowed.
+    lengths = lengths.astype(jnp.int32) if lengths.dtype.itemsize < 4 else lengths
+    steps = jnp.arange(num_steps, dtype=lengths.dtype)
+    return jnp.expand_dims(steps, range(1, lengths.ndim + 1)) < lengths[None]
+
+
+def as_marks(lengths: Any, mask: Any, reset: Any) -> Marks:
+    return Marks(
+        None if lengths is None else as_lengths(lengths),
+        None if mask is None else _as_flags(mask, "mask"),
+        None if reset is None else _as_flags(reset, "reset"),
+    )
+
+
+def as_lengths(lengths: Any) -> Any:
+    lengths = as_array(lengths, "lengths")
+    if lengths.size == 0:  # an empty list has no dtype of its own
+        return lengths.astype(np.int32)
+    if not jnp.issubdtype(lengths.dtype, jnp.integer):
+        raise ValueError(f"lengths must be integers, but has dtype {lengths.dtype}")
+    return lengths
+
+
+def _as_flags(flags: Any, name: str) -> Any:
+    flags = as_array(flags, name)
+    if flags.dtype != bool and (values := local_values(flags)) is not None:
+        others = values[(values != 0) & (values != 1)]
+        if others.size:
+            raise ValueError(f"{name} must hold only booleans or 0 and 1, but holds {others[0]}")
+    return flags
+
+
+def local_values(array: Any) -> np.ndarray | None:
+    """The array's values, unless it is traced or partly on other hosts."""
+    if is_traced(array) or not getattr(array, "is_fully_addressable", True):
+        return None
+    return np.asarray(array)
+
+
+def check_length_range(lengths: Any, num_steps: int) -> None:
+    if (values := local_values(lengths)) is None or jax.export.is_symbolic_dim(num_steps):
+        return
+    outside = values[(values < 0) | (values > num_steps)]
+    if outside.size:
+        raise ValueError(
+            f"lengths must lie between 0 and the number of steps, {num_steps}, "
+            f"but holds {outside[0]}"
+        )
+
+
+def infer_batch_rank(tree: PyTree, *, has_time: bool, feature_rank: int | None = None) -> int:
+    """The input of lowest rank has one feature axis, or `feature_rank`; integers have none."""
+    leaves = jax.tree.leaves(tree)
+
+    def num_features(leaf: Any) -> int:
+        if feature_rank is not None and (len(leaves) == 1 or is_inexact(leaf)):
+            return feature_rank
+        return int(is_inexact(leaf))
+
+    return max(min((x.ndim - has_time - num_features(x) for x in leaves), default=0), 0)
+
+
+def marked_batch_rank(marks: Marks, *, has_time: bool) -> int | None:
+    """The number of batch axes that the marks fix, if there are any."""
+    if marks.lengths is not None:
+        return marks.lengths.ndim
+    flags = marks.reset if marks.mask is None else marks.mask
+    return None if flags is None else max(flags.ndim - has_time, 0)
+
+
+def find_layout(
+    xs: PyTree,
+    marks: Marks,
+    batch_rank: int,
+    time_axis: int | None,
+    num_steps: int | None = None,
+) -> Layout:
+    """Reads the layout off the first argument that shows it, and holds the others to it."""
+    check_count(num_steps, "num_steps", minimum=0, optional=True)
+    root = "x" if time_axis is None else "xs"
+    inputs = [(name_at(root, path), x) for path, x in jax.tree.leaves_with_path(xs)]
+    flags = [
+        (name, m) for name, m in (("mask", marks.mask), ("reset", marks.reset)) if m is not None
+    ]
+    rank = batch_rank + (time_axis is not None)
+    axes = "[*batch]" if time_axis is None else "[T, *batch]" if time_axis == 0 else "[*batch, T]"
+
+    if inputs or flags:
+        source, first = (inputs + flags)[0]
+        origin = f"{source} has shape {first.shape}"
+        if first.ndim < rank:
+            given = "".join(
+                f" ({n} has shape {m.shape})" for n, m in marks._asdict().items() if m is not None
+            )
+            raise ValueError(f"{source} must start with {rank} axes {axes}{given}, but {origin}")
+        leading = list(first.shape[:rank])
+        found_steps = 1 if time_axis is None else leading.pop(time_axis)
+        if num_steps is not None and num_steps != found_steps:
+            raise ValueError(f"num_steps is {num_steps}, but {origin}, with {found_steps} steps")
+        layout = Layout(found_steps, tuple(leading), time_axis)
+    elif num_steps is None:
+        raise ValueError("a loop with no xs needs num_steps")
+    else:
+        origin = f"num_steps is {num_steps}"
+        layout = Layout(num_steps, () if marks.lengths is None else marks.lengths.shape, time_axis)
+
+    expected = layout.shape_of(layout.batch_shape)
+    for name, x in inputs:
+        if x.shape[:rank] != expected:
+            raise ValueError(
+                f"{name} must start with {axes} = {expected}, since {origin}, "
+                f"but has shape {x.shape}"
+            )
+    required = [(name, flag, axes, expected) for name, flag in flags]
+    if marks.lengths is not None:
+        required.append(("lengths", marks.lengths, "[*batch]", layout.batch_shape))
+    for name, array, meaning, shape in required:
+        if array.shape != shape:
+            raise ValueError(
+                f"{name} must have shape {meaning} = {shape}, since {origin}, "
+                f"but has shape {array.shape}"
+            )
+    if marks.lengths is not None:
+        check_length_range(marks.lengths, layout.num_steps)
+    return layout

@@ -1,0 +1,42 @@
+"""Traces a step, and gives the state the type that the step returns for it."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax
+from jax import lax
+from jax.extend.core import ClosedJaxpr
+
+from jaxrnn._types import Array, ArrayType, PyTree, distribute_like
+
+Step: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
+
+
+class TracedStep(NamedTuple):
+    jaxpr: ClosedJaxpr  # (*state, *x) -> (*state, *y)
+    state: list[Array]
+    result_tree: jax.tree_util.PyTreeDef
+
+
+def trace_step(step: Step, state: PyTree, x: PyTree) -> TracedStep:
+    """Traces `step` until the state's type settles, which is once unless the type must widen.
+
+    A state of zeros is on every device, but what the step returns follows a sharded batch, and a
+    loop's state must keep one type. Likewise a Python scalar takes the dtype that it meets.
+    """
+    leaves, tree = jax.tree.flatten(state)
+    # Each pass widens at least one leaf, and a leaf widens at most in dtype and in distribution.
+    for _ in range(2 * len(leaves) + 1):
+        jaxpr, result = jax.make_jaxpr(step, return_shape=True)(tree.unflatten(leaves), x)
+        widened = list(map(_widen, leaves, jaxpr.out_avals))
+        if all(new is old for new, old in zip(widened, leaves, strict=True)):
+            return TracedStep(jaxpr, leaves, jax.tree.structure(result))
+        leaves = widened
+    raise ValueError("step must keep the state's sharding, but changes it on every call")
+
+
+def _widen(leaf: Array, returned: ArrayType) -> Array:
+    given = jax.typeof(leaf)
+    if given.weak_type and (given.dtype != returned.dtype or not returned.weak_type):
+        leaf = lax.convert_element_type(leaf, returned.dtype)
+    return distribute_like(leaf, returned)

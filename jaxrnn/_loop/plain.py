@@ -1,0 +1,54 @@
+"""What the loop means: `lax.scan`, with optional checkpoints."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrnn._loop.carry import Step
+from jaxrnn._types import PyTree
+
+
+def plain_scan(
+    step: Step,
+    state: PyTree,
+    xs: PyTree,
+    *,
+    num_steps: int,
+    reverse: bool,
+    checkpoint_every: int | None,
+    unroll: int | None,
+) -> tuple[PyTree, PyTree]:
+    def run(state: PyTree, xs: PyTree, length: int) -> tuple[PyTree, PyTree]:
+        return lax.scan(step, state, xs, length, reverse=reverse, unroll=unroll or 1)
+
+    if checkpoint_every is None:
+        return run(state, xs, num_steps)
+    if jax.export.is_symbolic_dim(num_steps):
+        # No chunk size suits every length, but a checkpoint on each step does.
+        step = jax.checkpoint(step, prevent_cse=False)
+        return run(state, xs, num_steps)
+
+    size = min(checkpoint_every, num_steps)
+    num_chunks, rest = divmod(num_steps, size)
+    split = num_steps - rest
+    run_again = jax.checkpoint(run, static_argnums=2)
+
+    def run_chunks(state: PyTree) -> tuple[PyTree, PyTree]:
+        chunks = jax.tree.map(lambda x: x[:split].reshape(num_chunks, size, *x.shape[1:]), xs)
+        state, ys = lax.scan(
+            lambda state, xs: run_again(state, xs, size), state, chunks, num_chunks, reverse=reverse
+        )
+        return state, jax.tree.map(lambda y: y.reshape(split, *y.shape[2:]), ys)
+
+    def run_rest(state: PyTree) -> tuple[PyTree, PyTree]:
+        return run_again(state, jax.tree.map(lambda x: x[split:], xs), rest)
+
+    if not rest:
+        return run_chunks(state)
+    if reverse:
+        state, late = run_rest(state)
+        state, early = run_chunks(state)
+    else:
+        state, early = run_chunks(state)
+        state, late = run_rest(state)
+    return state, jax.tree.map(lambda *parts: jnp.concatenate(parts), early, late)

@@ -1,0 +1,52 @@
+"""One site's products, with the weights laid out for the backend before the loop starts."""
+
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import Partial
+
+from jaxrnn._loop import strategy
+from jaxrnn._loop.program import Values
+from jaxrnn._loop.sites import Term
+from jaxrnn._types import Array
+
+
+def joined(terms: Sequence[Term], weights: Values) -> Callable[..., Array]:
+    """The sum of the terms as one product, `[x, h] @ [w_x; w_h]`: a function of their operands."""
+    matrix = jnp.concatenate([_as_matrix(term, weights) for term in terms])
+    return lambda *operands: _dot(terms[0], jnp.concatenate(operands, axis=-1), matrix, -1, 0)
+
+
+def for_transposing(term: Term, weights: Values, target: strategy.Target) -> Partial:
+    """The term as a function of its operand, written so that JAX's transpose of it is fast."""
+    if not (target.lone_cpu and strategy.is_matrix_product(term)):
+        return Partial(lambda weight, operand: term(operand, weight), weights[term.weight])
+
+    def weights_left(matrix: Array, operand: Array) -> Array:
+        # The barrier keeps XLA from folding the transposition back into the product.
+        columns = lax.optimization_barrier(jnp.moveaxis(operand, -1, 0))
+        return _dot(term, columns, matrix, 0, 0)
+
+    matrix = _as_matrix(term, weights)
+    if strategy.puts_weights_left(term, target, result_width=matrix.shape[0]):
+        return Partial(weights_left, matrix)
+    return Partial(lambda transposed, operand: _dot(term, operand, transposed, -1, 1), matrix.T)
+
+
+def _as_matrix(term: Term, weights: Values) -> Array:
+    """The weight as `[inputs, outputs]`."""
+    assert term.op.eqn is not None
+    (_, (input_axis,)), _ = term.op.eqn.params["dimension_numbers"]
+    return jnp.moveaxis(weights[term.weight], input_axis, 0)
+
+
+def _dot(term: Term, left: Array, right: Array, left_axis: int, right_axis: int) -> Array:
+    assert term.op.eqn is not None
+    return lax.dot_general(
+        left,
+        right,
+        (((left_axis % left.ndim,), (right_axis,)), ((), ())),
+        precision=term.op.eqn.params["precision"],
+        preferred_element_type=term.op.outputs[0].type.dtype,
+    )

@@ -1,0 +1,112 @@
+"""Every choice that affects speed and not results, each with its reason."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+
+import jax
+from jax import lax
+
+from jaxrnn._loop.loop import Loop
+from jaxrnn._loop.program import Slot
+from jaxrnn._loop.sites import Site, Term
+
+_CORE_CACHE_BYTES = 2**19  # a modest level 2 cache
+_CPU_TILE_BYTES = 2**21  # the products of a tile stay in the shared cache
+_DEVICE_TILE_BYTES = 2**28  # only a bound on memory: fewer, larger products are better
+_EFFICIENT_ROWS = 64  # from here on, arithmetic outweighs reading the weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Where a loop will run. It is known when the loop is lowered, not when it is traced."""
+
+    lone_cpu: bool  # one CPU device, as opposed to an accelerator or a sharded computation
+    vmapped: bool = False  # the loop's shapes lack a mapped axis, so they understate its work
+
+
+def tile_size(loop: Loop, target: Target) -> int:
+    """How many steps share one input product and one product for the weights' gradients."""
+    if loop.checkpoint_every is not None:
+        return min(loop.checkpoint_every, loop.num_steps)
+    step_bytes = _size(site.result for site in loop.sites)
+    weight_bytes = _size(term.weight for site in loop.sites for term in site.terms)
+    # Each tile passes over the weights' gradients, which must be a small part of its work.
+    budget = max(_CPU_TILE_BYTES if target.lone_cpu else _DEVICE_TILE_BYTES, 2 * weight_bytes)
+    longest = min(max(budget // max(step_bytes, 1), 1), loop.num_steps)
+    # A shorter last tile is compiled separately, so a divisor is worth a less exact size.
+    divisors = (size for size in range(longest, longest // 2, -1) if loop.num_steps % size == 0)
+    return next(divisors, longest)
+
+
+def skips_padding(loop: Loop, target: Target) -> bool:
+    """Whether to leave out tiles of padding at either end.
+
+    The trip count then depends on the mask. An accelerator would wait for the host to read it, and
+    shards would have to agree on it.
+    """
+    return loop.masked and target.lone_cpu
+
+
+def joins_products(site: Site, target: Target) -> bool:
+    """Whether to compute `[x, h] @ [w_x; w_h]` in the loop, instead of `x @ w_x` before it.
+
+    On a CPU, one product is cheaper than two and a trip through memory, unless every step must then
+    fetch the extra weights from beyond the cache for the sake of a few rows.
+    """
+    recurrent = [term for term in site.terms if term.is_recurrent]
+    if not (target.lone_cpu and recurrent and all(map(is_matrix_product, site.terms))):
+        return False
+    if len({_product_settings(term) for term in site.terms}) > 1:
+        return False
+    weight_bytes = _size(term.weight for term in site.terms)
+    return weight_bytes <= 2 * _CORE_CACHE_BYTES or _rows(recurrent[0]) >= _EFFICIENT_ROWS
+
+
+def puts_weights_left(term: Term, target: Target, result_width: int) -> bool:
+    """Whether to compute `(w.T @ h.T).T`.
+
+    XLA's CPU kernels repack the right operand on every call. For weights beyond the cache that
+    costs more than transposing the result, provided that the result is the narrow side.
+    """
+    weight_bytes = _size([term.weight])
+    is_narrow = result_width <= min(term.weight.type.shape)
+    return target.lone_cpu and _rows(term) > 1 and is_narrow and weight_bytes > _CORE_CACHE_BYTES
+
+
+def is_matrix_product(term: Term) -> bool:
+    """Whether the term is `operand @ weight` or `operand @ weight.T`."""
+    if term.op.eqn is None or term.op.primitive is not lax.dot_general_p:
+        return False
+    (operand_axes, _), (batch_axes, _) = term.op.eqn.params["dimension_numbers"]
+    return (
+        term.op.inputs[1] is term.weight
+        and term.weight.type.ndim == 2
+        and tuple(operand_axes) == (term.operand.type.ndim - 1,)
+        and not batch_axes
+    )
+
+
+def compiles_as_one_kernel(loop: Loop, target: Target) -> bool:
+    """Whether to have XLA compile a tile's steps to one function, instead of a call per operation.
+
+    For a single small row, the calls cost more than the arithmetic. From jaxlib 0.11 on, XLA makes
+    this choice itself. Such a function cannot call XLA's libraries, so only operations that never
+    do are allowed: elementwise ones, and products with one row.
+    """
+    if not target.lone_cpu or target.vmapped or jax.__version_info__ >= (0, 11):
+        return False
+    return False
+
+
+def _product_settings(term: Term) -> tuple[object, ...]:
+    assert term.op.eqn is not None
+    return term.operand.type.dtype, term.weight.type.dtype, term.op.eqn.params["precision"]
+
+
+def _rows(term: Term) -> int:
+    return math.prod(term.operand.type.shape[:-1])
+
+
+def _size(slots: Iterable[Slot]) -> int:
+    return sum(slot.type.size * slot.type.dtype.itemsize for slot in slots)

@@ -1,0 +1,104 @@
+"""Walks over time a tile of steps at once, reading and writing whole-sequence buffers in place."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from jaxrnn._loop import strategy
+from jaxrnn._loop.loop import Loop
+from jaxrnn._loop.program import Values
+from jaxrnn._types import Array, PyTree
+
+Carry = TypeVar("Carry")
+Index = int | Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    number: Index
+    start: Index
+    size: int
+
+    def of(self, buffers: PyTree) -> PyTree:
+        take = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+        return jax.tree.map(lambda buffer: take(buffer, self.start, self.size), buffers)
+
+    def write(self, buffers: PyTree, values: PyTree) -> PyTree:
+        put = functools.partial(lax.dynamic_update_slice_in_dim, allow_negative_indices=False)
+        return jax.tree.map(lambda buffer, v: put(buffer, v, self.start, 0), buffers, values)
+
+
+def read(buffers: PyTree, index: Index) -> PyTree:
+    take = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+    return jax.tree.map(lambda buffer: take(buffer, index), buffers)
+
+
+def write(buffers: PyTree, index: Index, values: PyTree) -> PyTree:
+    put = functools.partial(lax.dynamic_update_index_in_dim, allow_negative_indices=False)
+    return jax.tree.map(lambda buffer, value: put(buffer, value, index, 0), buffers, values)
+
+
+@dataclasses.dataclass(frozen=True)
+class Walk:
+    """The order of one pass: the loop's own for values, and the opposite for cotangents."""
+
+    loop: Loop
+    target: strategy.Target
+    reverse: bool
+
+    def over_tiles(self, body: Callable[[Tile, Carry], Carry], carry: Carry, xs: Values) -> Carry:
+        size = strategy.tile_size(self.loop, self.target)
+        num_whole, rest = divmod(self.loop.num_steps, size)
+        first: Index = 0
+        stop: Index = num_whole
+        if num_whole > 1 and strategy.skips_padding(self.loop, self.target):
+            mask = xs[self.loop.program.x[0]][: num_whole * size]
+            has_work = _any_across_vmap(mask.reshape(num_whole, -1).any(axis=1))
+            numbers = jnp.arange(num_whole)
+            first = jnp.min(jnp.where(has_work, numbers, num_whole))
+            stop = jnp.max(jnp.where(has_work, numbers + 1, 0))
+
+        def whole_tile(count: Array, carry: Carry) -> Carry:
+            number = first + stop - 1 - count if self.reverse else count
+            return body(Tile(number, number * size, size), carry)
+
+        def whole_tiles(carry: Carry) -> Carry:
+            if num_whole == 1:
+                return body(Tile(0, 0, size), carry)
+            return lax.fori_loop(first, stop, whole_tile, carry)
+
+        def last_tile(carry: Carry) -> Carry:
+            return body(Tile(num_whole, num_whole * size, rest), carry) if rest else carry
+
+        return whole_tiles(last_tile(carry)) if self.reverse else last_tile(whole_tiles(carry))
+
+    def over_steps(self, body: Callable[[Array, Carry], Carry], carry: Carry, tile: Tile) -> Carry:
+        """Calls `body` with each step's offset into the tile."""
+
+        def run(carry: Carry) -> Carry:
+            def one_step(count: Array, carry: Carry) -> Carry:
+                return body(tile.size - 1 - count if self.reverse else count, carry)
+
+            return lax.fori_loop(0, tile.size, one_step, carry, unroll=self.loop.unroll or 1)
+
+        if strategy.compiles_as_one_kernel(self.loop, self.target):
+            carry = jax.jit(run)(carry)
+            return set_xla_metadata(carry, xla_cpu_small_call="true", inlineable="false")
+        return run(carry)
+
+
+@jax.custom_batching.custom_vmap
+def _any_across_vmap(flags: Array) -> Array:
+    """Under `vmap`, one trip count for all members: several would copy every buffer per tile."""
+    return flags
+
+
+@_any_across_vmap.def_vmap
+def _merge_flags(_size: int, _batched: Any, flags: Array) -> tuple[Array, bool]:
+    return _any_across_vmap(flags.any(axis=0)), False

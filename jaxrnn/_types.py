@@ -1,0 +1,60 @@
+"""Type aliases, and helpers for JAX's array types: shape, dtype, sharding and varying axes."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import mapped_aval, unmapped_aval
+from jax.interpreters.ad import zeros_like_aval
+
+Array: TypeAlias = jax.Array
+ArrayLike: TypeAlias = chex.Numeric | Sequence[Any]
+ArrayType: TypeAlias = Any  # what jax.typeof returns
+DType: TypeAlias = Any
+PyTree: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
+
+
+def is_inexact(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.inexact)
+
+
+def promoted_dtype(*arrays: Any) -> DType:
+    """The narrowest float dtype that holds every float argument. Integers follow the floats.
+
+    Spelled out because `jnp.result_type` refuses to mix dtypes under strict promotion.
+    """
+    floats = {jnp.dtype(array.dtype) for array in arrays if is_inexact(array)}
+    if len(floats) == 1:
+        return floats.pop()
+    return max([jnp.dtype("float32"), *floats], key=lambda dtype: dtype.itemsize)
+
+
+def at_least_float32(dtype: DType) -> DType:
+    return max(jnp.dtype("float32"), jnp.dtype(dtype), key=lambda d: (d.itemsize, d == dtype))
+
+
+def zeros_of(array_type: ArrayType) -> Array:
+    return zeros_like_aval(array_type)
+
+
+def over_time(array_type: ArrayType, num_steps: int) -> ArrayType:
+    return unmapped_aval(num_steps, 0, array_type)
+
+
+def blank_step(xs: PyTree) -> PyTree:
+    """Zeros with the type of one step of the time-major `xs`, which may have no steps."""
+    return jax.tree.map(lambda x: zeros_of(mapped_aval(x.shape[0], 0, jax.typeof(x))), xs)
+
+
+def distribute_like(array: Array, target: ArrayType) -> Array:
+    """Gives `array` the varying axes and explicit sharding of `target`, where it lacks them."""
+    missing = tuple(sorted(target.mat.varying - jax.typeof(array).mat.varying, key=str))
+    if missing:
+        array = lax.pcast(array, missing, to="varying")
+    if any(target.sharding.spec) and jax.typeof(array).sharding.spec != target.sharding.spec:
+        array = jax.sharding.reshard(array, target.sharding)
+    return array

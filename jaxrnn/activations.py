@@ -1,0 +1,100 @@
+"""Activations by name: the 21 of Apple's ML Compute.
+
+Wherever a layer takes an activation, it may be a callable, a name with its constants such as
+`("hard_sigmoid", 0.2, 0.5)`, or a bare name, which takes the constants of its namesake in `jax.nn`.
+"""
+
+import inspect
+import numbers
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxrnn._types import Array
+
+Activation: TypeAlias = Callable[[Array], Array] | str | tuple[Any, ...] | None
+
+
+def _relu(x: Array, a: float = 0.0) -> Array:
+    return jax.nn.leaky_relu(x, a) if a else jax.nn.relu(x)
+
+
+def _tanh(x: Array, a: float = 1.0, b: float = 1.0) -> Array:
+    return jnp.tanh(x) if a == b == 1 else a * jnp.tanh(b * x)
+
+
+# A default is the constant of the namesake in jax.nn. Without one, the user must give it.
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "none": lambda x: x,
+    "relu": _relu,
+    "linear": lambda x, a, b: a * x + b,
+    "sigmoid": lambda x: jax.nn.sigmoid(x),
+    "hard_sigmoid": lambda x, a=1 / 6, b=0.5: jnp.clip(a * x + b, 0, 1),
+    "tanh": _tanh,
+    "absolute": lambda x: jnp.abs(x),
+    "soft_plus": lambda x, a=1.0, b=1.0: a * jax.nn.softplus(b * x),
+    "soft_sign": lambda x: jax.nn.soft_sign(x),
+    "elu": lambda x, a=1.0: jax.nn.elu(x, a),
+    "relun": lambda x, a, b: jnp.minimum(_relu(x, a), b),
+    "log_sigmoid": lambda x: jax.nn.log_sigmoid(x),
+    "selu": lambda x: jax.nn.selu(x),
+    "celu": lambda x, a=1.0: jax.nn.celu(x, a),
+    "hard_shrink": lambda x, a: jnp.where(jnp.abs(x) <= a, 0, x),
+    "soft_shrink": lambda x, a: x - jnp.clip(x, -a, a),
+    "tanh_shrink": lambda x: x - jnp.tanh(x),
+    "threshold": lambda x, a, b: jnp.where(x <= a, b, x),
+    "gelu": lambda x: jax.nn.gelu(x, approximate=False),
+    "hard_swish": lambda x: jax.nn.hard_swish(x),
+    "clamp": lambda x, a, b: jnp.clip(x, a, b),
+}
+_OTHER_SPELLINGS = {
+    "identity": "none",
+    "softplus": "soft_plus",
+    "softsign": "soft_sign",
+    "relu_n": "relun",
+}
+
+NAMES = tuple(_FUNCTIONS)
+
+
+def get(activation: Activation, name: str = "activation") -> Callable[[Array], Array]:
+    """Returns the elementwise function that `activation` stands for. `None` is the identity.
+
+    Args:
+        activation: a callable, one of `NAMES`, or a tuple of such a name and its constants.
+        name: what to call the argument in an error.
+
+    Example:
+        >>> get(("clamp", -1, 1))(jnp.array([-3.0, 0.5])).tolist()
+        [-1.0, 0.5]
+    """
+    if callable(activation):
+        return activation
+    is_tuple = isinstance(activation, tuple | list) and len(activation) > 0
+    label, *constants = activation if is_tuple else ["none" if activation is None else activation]  # type: ignore[misc]
+    function = (
+        _FUNCTIONS.get(_OTHER_SPELLINGS.get(label, label)) if isinstance(label, str) else None
+    )
+    if function is None:
+        raise ValueError(f"{name} must be a callable or one of {NAMES}, but is {activation!r}")
+
+    _, *parameters = inspect.signature(function).parameters.values()
+    uses_defaults = not constants and all(p.default is not p.empty for p in parameters)
+    is_complete = len(constants) == len(parameters)
+    if not (uses_defaults or is_complete) or not all(
+        isinstance(c, numbers.Real) for c in constants
+    ):
+        form = ", ".join([repr(label), *(p.name for p in parameters)])
+        raise ValueError(
+            f"{name} {label!r} takes {len(parameters)} constants, as in ({form}), "
+            f"but is {activation!r}"
+        )
+    return lambda x: function(x, *map(float, constants))
+
+
+def as_setting(activation: Activation, name: str) -> Activation:
+    """Checks an activation, and returns it in a form that a layer can hash."""
+    get(activation, name)
+    return tuple(activation) if isinstance(activation, list) else activation

@@ -1,0 +1,1 @@
+"""Layers: frozen descriptions of networks, and the functions that run them."""

@@ -1,0 +1,66 @@
+"""How one layer calls another: with the rules for masks and errors applied around it."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
+from jaxrnn._checks import check_batch_axes, conform, describe
+from jaxrnn._masks import at_last_real_step, zero_unless
+from jaxrnn._types import PyTree, blank_step, zeros_of
+from jaxrnn.layers.base import Ending, Layer, label_of
+from jaxrnn.layers.context import Context
+
+
+def start_layer(layer: Layer, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
+    with _blaming_params(layer, params, x, ctx):
+        return jax.tree.map(jax.numpy.asarray, layer.initial_state(params, x, ctx))
+
+
+def run_layer(
+    layer: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
+) -> tuple[PyTree, PyTree]:
+    mask = None if layer._masks_itself else ctx.mask
+    with _blaming_params(layer, params, blank_step(xs), ctx), jax.named_scope(type(layer).__name__):
+        result = layer.apply(params, state, zero_unless(mask, xs), ctx)
+    name = label_of(layer, ctx)
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise ValueError(f"{name} must return a pair (state, ys), but returned {describe(result)}")
+    if mask is not None:
+        check_batch_axes(result[1], mask.shape, f"{name}: ys")
+    return result[0], zero_unless(mask, result[1])
+
+
+def end_layer(layer: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
+    return layer._ending(params, state, xs, ctx) or Ending(
+        at_last_real_step(run_layer(layer, params, state, xs, ctx)[1], ctx.mask)
+    )
+
+
+def blank_output(layer: Layer, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
+    """Zeros with the type of the layer's output for one step. Nothing is computed."""
+
+    def one_step() -> PyTree:
+        xs = jax.tree.map(lambda leaf: leaf[None], x)
+        ys = run_layer(layer, params, start_layer(layer, params, x, ctx), xs, ctx)[1]
+        return blank_step(ys)
+
+    jaxpr, y = jax.make_jaxpr(one_step, return_shape=True)()
+    return jax.tree.structure(y).unflatten(map(zeros_of, jaxpr.out_avals))
+
+
+@contextlib.contextmanager
+def _blaming_params(layer: Layer, params: PyTree, x: PyTree, ctx: Context) -> Iterator[None]:
+    """If a user's layer fails on params that its `init` would not have made, says which differ."""
+    try:
+        yield
+    except (TypeError, KeyError) as error:
+        expected = jax.eval_shape(lambda: layer.init(jax.random.key(0), x, ctx))
+        try:
+            conform(params, expected, ctx.name("params"))
+        except ValueError as mismatch:
+            shapes = jax.tree.map(lambda leaf: ctx.layout.shape_of(leaf.shape), x)
+            raise ValueError(
+                f"{label_of(layer, ctx)} cannot run on an input of shape {shapes}: {mismatch}"
+            ) from error
+        raise

@@ -1,0 +1,92 @@
+"""A base for the built-in layers, which declare their params once for `init` and for checks."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxrnn._checks import check_shape, describe
+from jaxrnn._types import Array, DType, PyTree, Shape, at_least_float32, promoted_dtype
+from jaxrnn.layers.base import Layer, label_of
+from jaxrnn.layers.context import Context, key_for
+
+Params: TypeAlias = dict[str, Array]
+Initializer: TypeAlias = Callable[[Array, Shape, DType], Array]
+
+glorot: Initializer = jax.nn.initializers.glorot_uniform()
+zeros: Initializer = jax.nn.initializers.zeros
+ones: Initializer = jax.nn.initializers.ones
+
+
+def orthogonal_blocks(num_blocks: int) -> Initializer:
+    def initialize(key: Array, shape: Shape, dtype: DType) -> Array:
+        blocks = jax.random.orthogonal(key, shape[0], (num_blocks,), dtype, shape[1] // num_blocks)
+        return jnp.concatenate(list(blocks), axis=1)
+
+    return initialize
+
+
+class Param(NamedTuple):
+    shape: Shape
+    initializer: Initializer
+
+
+class Weighted(Layer):
+    def _params(self, num_inputs: int) -> dict[str, Param]:
+        """The layer's params. The first is the one that meets the input."""
+        raise NotImplementedError
+
+    def _input_rank(self) -> int | None:
+        return 1
+
+    def _num_inputs(self, x: PyTree, ctx: Context) -> int:
+        if not hasattr(x, "shape"):
+            raise ValueError(f"{label_of(self, ctx)} takes one array, but got {describe(x)}")
+        if x.ndim <= len(ctx.batch_shape) or jnp.iscomplexobj(x):
+            raise ValueError(
+                f"{label_of(self, ctx)} needs real features after the batch axes {ctx.batch_shape}, "
+                f"but {_input_shape(x, ctx)} and dtype {x.dtype}"
+            )
+        return x.shape[-1]
+
+    def init(self, key: Array, x: PyTree, ctx: Context) -> Params:
+        dtype = at_least_float32(ctx.dtype)  # half precision has no QR decomposition
+        return {
+            name: initializer(key_for(name, key), shape, dtype).astype(ctx.dtype)
+            for name, (shape, initializer) in self._params(self._num_inputs(x, ctx)).items()
+        }
+
+    def _check(self, params: Any, x: PyTree, ctx: Context) -> None:
+        """Checks the params against the layer's settings and against `x`, one step's input."""
+        num_inputs = self._num_inputs(x, ctx)
+        expected, root = self._params(num_inputs), ctx.name("params")
+        if not isinstance(params, Mapping) or set(params) != set(expected):
+            raise ValueError(
+                f"{root} must be a dict with keys {list(expected)} for {label_of(self, ctx)}, "
+                f"but is {describe(params)}"
+            )
+        for name, (shape, _) in expected.items():
+            given = params[name]
+            if not hasattr(given, "shape"):
+                raise ValueError(f"{root}[{name!r}] must be an array, but is {describe(given)}")
+            # Params that are right for another input width put the blame on the input.
+            fits_another = (
+                given.ndim > 0 and given.shape == self._params(given.shape[0])[name].shape
+            )
+            if given.shape != shape and fits_another:
+                raise ValueError(
+                    f"{root}[{name!r}] expects {given.shape[0]} input features, "
+                    f"but {_input_shape(x, ctx)}"
+                )
+            check_shape(given, shape, f"{root}[{name!r}] of {label_of(self, ctx)}")
+
+
+def product_dtype(params: Params, x: Array) -> DType:
+    """The dtype of a layer's products and output: that of its input and matrices, promoted."""
+    return promoted_dtype(x, *(w for w in params.values() if w.ndim == 2))
+
+
+def _input_shape(x: Array, ctx: Context) -> str:
+    name = "x" if ctx.layout.time_axis is None else "xs"
+    return f"{name} has shape {ctx.layout.shape_of(x.shape)}"

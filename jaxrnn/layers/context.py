@@ -1,0 +1,79 @@
+"""What a layer may need to know about the call that it is part of."""
+
+import dataclasses
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrnn._layout import Layout
+from jaxrnn._types import Array, DType, PyTree, Shape
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Context:
+    """The last argument of every method of a `Layer`. It may gain fields.
+
+    Attributes:
+        key: a PRNG key, or None when nothing should be random. In `Cell.step` it is fresh each step.
+        sequence_key: a key that is the same at every step, or None.
+        mask: booleans that mark real steps, or None if all are. It is `[T, *batch]` in `apply`, and
+            `[*batch]` in `Cell.step`.
+        reset: booleans that mark real steps that start a sequence, shaped like `mask`, or None.
+        constants: the caller's values that have no time axis.
+        reset_state: what this layer restarts from, or None for its `initial_state`.
+        checkpoint_every: the caller's setting, for `time_loop`.
+        unroll: the caller's setting, for `time_loop`.
+        dtype: the dtype that `init` was asked for.
+        path: the labels that lead to this layer.
+        layout: how the caller laid out the inputs. Layers read `batch_shape` instead.
+
+    Example:
+        >>> Context(constants=1.0).child("enc").path
+        ('enc',)
+    """
+
+    key: Array | None = None
+    sequence_key: Array | None = None
+    mask: Array | None = None
+    reset: Array | None = None
+    constants: PyTree = None
+    reset_state: PyTree = None
+    checkpoint_every: int | None = None
+    unroll: int | None = None
+    dtype: DType = jnp.float32
+    path: tuple[str, ...] = ()
+    layout: Layout = dataclasses.field(default_factory=lambda: Layout(1, (), 0))
+
+    @property
+    def batch_shape(self) -> Shape:
+        """The batch axes, with which each step's input and output start."""
+        return self.layout.batch_shape
+
+    def replace(self, **changes: Any) -> "Context":
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    def child(self, label: str) -> "Context":
+        """The context for an inner layer, whose params and state are kept under `label`.
+
+        It has keys of its own, and its own part of `reset_state`.
+        """
+        has_parts = isinstance(self.reset_state, Mapping)
+        return self.replace(
+            key=key_for(label, self.key),
+            sequence_key=key_for(label, self.sequence_key),
+            reset_state=self.reset_state.get(label) if has_parts else self.reset_state,
+            path=(*self.path, label),
+        )
+
+    def name(self, root: str) -> str:
+        """How the caller would write this layer's part of an argument: `params['enc']`."""
+        return root + "".join(f"[{label!r}]" for label in self.path)
+
+
+def key_for(label: str, key: Any) -> Any:
+    """A key that depends on the label, not the position: adding a layer leaves the others' alone."""
+    return None if key is None else jax.random.fold_in(key, jnp.uint32(zlib.crc32(label.encode())))

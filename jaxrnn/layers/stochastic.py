@@ -1,0 +1,117 @@
+"""Layers that are random when `apply` is given a key, and deterministic when it is not."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxrnn._checks import check_rate
+from jaxrnn._types import Array, PyTree, Shape, at_least_float32, is_inexact, promoted_dtype
+from jaxrnn.layers.base import Cell, Layer, check_layer
+from jaxrnn.layers.context import Context
+
+
+def drop(x: Array, rate: float, key: Array | None, mask_shape: Shape) -> Array:
+    """Zeroes entries at `rate`, and scales the others so that the expectation stays."""
+    if key is None or rate == 0:
+        return x
+    dtype = promoted_dtype(x)
+    is_kept = jax.random.bernoulli(key, jnp.float32(1 - rate), mask_shape)
+    return jnp.where(is_kept, x.astype(at_least_float32(dtype)) / (1 - rate), 0).astype(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dropout(Layer):
+    """With a key, `y = x * keep / (1 - rate)` for `keep ~ Bernoulli(1 - rate)`. Without, `y = x`.
+
+    Args:
+        rate: the share of entries to zero, in `[0, 1)`.
+        variational: draw one mask per row for all steps (Gal and Ghahramani 2016), not one per step.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> _, ys = rnn.apply(Dropout(0.5), {}, jnp.ones((9, 9)), key=jax.random.key(0))
+        >>> jnp.unique(ys).tolist()
+        [0.0, 2.0]
+    """
+
+    rate: float
+    _: dataclasses.KW_ONLY
+    variational: bool = False
+    _keeps_shape: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_rate(self.rate, "rate")
+
+    def apply(
+        self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
+    ) -> tuple[PyTree, PyTree]:
+        def drop_leaf(key: Array, x: Array) -> Array:
+            return drop(
+                x, float(self.rate), key, (1, *x.shape[1:]) if self.variational else x.shape
+            )
+
+        key = ctx.sequence_key if self.variational else ctx.key
+        return state, xs if key is None else jax.tree.map(drop_leaf, _key_per_leaf(key, xs), xs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Zoneout(Cell):
+    """Keeps random units of a cell's state from one step to the next (Krueger et al. 2017).
+
+        new, y = cell.step(state, x)
+        state' = keep * state + (1 - keep) * new
+
+    With a key, `keep ~ Bernoulli(rate)` for each unit and step; without, `keep = rate`. The output,
+    the params and the shapes are the cell's own. Parts of the state that are not floats are not mixed.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> model, xs = Zoneout(rnn.GRU(4), 0.1), jnp.ones((5, 2, 3))
+        >>> sorted(rnn.init(model, jax.random.key(0), xs))
+        ['b', 'b_n', 'w_h', 'w_x']
+    """
+
+    cell: Cell
+    rate: float
+
+    def __post_init__(self) -> None:
+        check_layer(self.cell, "cell")
+        if not isinstance(self.cell, Cell):
+            raise ValueError(f"cell must be a Cell, such as LSTM(8), but is {self.cell!r}")
+        check_rate(self.rate, "rate", allow_one=True)
+
+    def init(self, key: Array, x: PyTree, ctx: Context) -> PyTree:
+        return self.cell.init(key, x, ctx)
+
+    def initial_state(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
+        return self.cell.initial_state(params, x, ctx)
+
+    def project(self, params: PyTree, x: PyTree) -> PyTree:
+        return self.cell.project(params, x)
+
+    def step(self, params: PyTree, state: PyTree, z: PyTree, ctx: Context) -> tuple[PyTree, PyTree]:
+        rate = float(self.rate)
+
+        def mix(old: Array, new: Array, key: Any = None) -> Array:
+            if not is_inexact(new):
+                return new
+            if key is None:
+                return rate * old + (1 - rate) * new
+            return jnp.where(jax.random.bernoulli(key, jnp.float32(rate), new.shape), old, new)
+
+        if ctx.key is None:
+            new_state, y = self.cell.step(params, state, z, ctx)
+            return jax.tree.map(mix, state, new_state), y
+        cell_key, own_key = jax.random.split(ctx.key)
+        new_state, y = self.cell.step(params, state, z, ctx.replace(key=cell_key))
+        return jax.tree.map(mix, state, new_state, _key_per_leaf(own_key, state)), y
+
+    def _input_rank(self) -> int | None:
+        return self.cell._input_rank()
+
+
+def _key_per_leaf(key: Array, tree: PyTree) -> PyTree:
+    structure = jax.tree.structure(tree)
+    return structure.unflatten(jax.random.split(key, structure.num_leaves))

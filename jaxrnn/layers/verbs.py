@@ -1,0 +1,330 @@
+"""The functions that initialise and run any layer.
+
+Each checks what only concrete values can show, and then calls a jitted twin. Outside `jit`, a call
+therefore compiles once per model and shape.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrnn import _layout
+from jaxrnn._checks import as_arrays, as_key, check_count, conform, describe, is_traced
+from jaxrnn._layout import Layout, Marks
+from jaxrnn._types import Array, ArrayLike, DType, PyTree, blank_step
+from jaxrnn.layers._calls import end_layer, run_layer, start_layer
+from jaxrnn.layers.base import Layer, check_layer
+from jaxrnn.layers.context import Context
+
+_NO_MARKS = Marks(None, None, None)
+
+
+def init(
+    model: Layer,
+    key: Array,
+    xs: PyTree,
+    *,
+    constants: PyTree = None,
+    dtype: DType = jnp.float32,
+    time_major: bool = True,
+    batch_rank: int | None = None,
+) -> PyTree:
+    """Returns new params for `model`, as nested dicts of arrays.
+
+    Args:
+        model: any layer.
+        key: a PRNG key.
+        xs: an example input, as for `apply`. Only its feature shapes and its dtype matter.
+        constants: an example of what `apply` will be given.
+        dtype: the params' float dtype.
+        time_major: as for `apply`.
+        batch_rank: as for `apply`.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> params = init(rnn.LSTM(8), jax.random.key(0), jnp.ones((5, 2, 3)))
+        >>> jax.tree.map(jnp.shape, params)
+        {'b': (32,), 'w_h': (8, 32), 'w_x': (3, 32)}
+    """
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"dtype must be a float dtype, but is {dtype!r}")
+    xs, layout = _inputs(model, xs, _NO_MARKS, batch_rank, time_major)
+    return _init(
+        model, layout, jnp.dtype(dtype), as_key(key), xs, as_arrays(constants, "constants")
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _init(
+    model: Layer, layout: Layout, dtype: DType, key: Array, xs: PyTree, constants: PyTree
+) -> PyTree:
+    ctx = Context(constants=constants, dtype=dtype, layout=layout)
+    params = jax.tree.map(jnp.asarray, model.init(key, blank_step(layout.to_time_major(xs)), ctx))
+    return jax.tree.map(
+        lambda p: p.astype(dtype) if jnp.isdtype(p.dtype, "real floating") else p, params
+    )
+
+
+def initial_state(
+    model: Layer,
+    params: PyTree,
+    x: PyTree,
+    *,
+    constants: PyTree = None,
+    batch_rank: int | None = None,
+) -> PyTree:
+    """Returns the state before the first step. Its leaves are `[*batch, ...]`.
+
+    Args:
+        model: any layer.
+        params: its params.
+        x: an example of one step's input, `[*batch, features]`. Its values do not matter.
+        constants: as for `apply`.
+        batch_rank: as for `apply`.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> model, xs = rnn.GRU(8), jnp.ones((5, 2, 3))
+        >>> initial_state(model, init(model, jax.random.key(0), xs), xs[0]).shape
+        (2, 8)
+    """
+    x, layout = _inputs(model, x, _NO_MARKS, batch_rank, None)
+    return _initial_state(
+        model, layout, as_arrays(params, "params"), x, as_arrays(constants, "constants")
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _initial_state(
+    model: Layer, layout: Layout, params: PyTree, x: PyTree, constants: PyTree
+) -> PyTree:
+    # With a time axis, so that a model that cannot stream still has a state to give to `apply`.
+    ctx = Context(constants=constants, layout=Layout(1, layout.batch_shape, 0))
+    return start_layer(model, params, blank_step(layout.to_time_major(x)), ctx)
+
+
+def apply(
+    model: Layer,
+    params: PyTree,
+    xs: PyTree,
+    *,
+    state: PyTree = None,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    reset_state: PyTree = None,
+    constants: PyTree = None,
+    key: Array | None = None,
+    time_major: bool = True,
+    checkpoint_every: int | None = None,
+    unroll: int | None = None,
+    batch_rank: int | None = None,
+) -> tuple[PyTree, PyTree]:
+    """Runs `model` over whole sequences, and returns `(state, ys)`.
+
+    Args:
+        model: any layer.
+        params: its params.
+        xs: `[T, *batch, features]`, or a pytree of such arrays. There may be any number of batch axes.
+        state: the state before the first step. By default it is `reset_state`.
+        lengths: integers `[*batch]`, shorthand for `sequence_mask(lengths, T)`.
+        mask: booleans `[T, *batch]`, True at real steps. A masked step is as if it were not there:
+            the state stays and the output is zero.
+        reset: booleans `[T, *batch]`, True where a step starts a new sequence.
+        reset_state: what a new sequence starts from. By default it is `initial_state`.
+        constants: arrays with no time axis, which layers find in `ctx.constants`.
+        key: a PRNG key, which turns dropout and zoneout on.
+        time_major: if False, `xs`, `ys`, `mask` and `reset` are `[*batch, T, ...]`.
+        checkpoint_every: as for `time_loop`: less memory for the gradient, for more time.
+        unroll: as for `time_loop`.
+        batch_rank: the number of batch axes, for an input that does not have one feature axis.
+
+    Returns:
+        The state after each row's last real step, and `ys`, of shape `[T, *batch, features]`.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> model, xs = rnn.Bidirectional(rnn.GRU(8)), jnp.ones((5, 2, 3))
+        >>> state, ys = apply(model, init(model, jax.random.key(0), xs), xs, lengths=[5, 2])
+        >>> ys.shape, bool(ys[2:, 1].any())
+        ((5, 2, 16), False)
+    """
+    return _call(
+        *(model, params, xs, _layout.as_marks(lengths, mask, reset), batch_rank, time_major),
+        states=(state, reset_state),
+        constants=constants,
+        key=key,
+        loop_settings=(checkpoint_every, unroll),
+    )
+
+
+def step(
+    model: Layer,
+    params: PyTree,
+    state: PyTree,
+    x: PyTree,
+    *,
+    mask: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    reset_state: PyTree = None,
+    constants: PyTree = None,
+    key: Array | None = None,
+    batch_rank: int | None = None,
+) -> tuple[PyTree, PyTree]:
+    """Runs `model` for one step, and returns `(state, y)`.
+
+    It is `apply` without the time axis: `x` and `y` are `[*batch, features]`, and `mask` and `reset`
+    are `[*batch]`. It raises for a model that reads the future. Each call with a key draws new masks,
+    even those that `apply` holds fixed over a sequence.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> model, xs = rnn.LSTM(8), jnp.ones((5, 2, 3))
+        >>> params = init(model, jax.random.key(0), xs)
+        >>> state = initial_state(model, params, xs[0])
+        >>> for x in xs:
+        ...     state, y = step(model, params, state, x)
+        >>> bool(jnp.allclose(y, apply(model, params, xs)[1][-1], atol=1e-6))
+        True
+    """
+    return _call(
+        *(model, params, x, _layout.as_marks(None, mask, reset), batch_rank, None),
+        states=(state, reset_state),
+        constants=constants,
+        key=key,
+    )
+
+
+def last_output(
+    model: Layer,
+    params: PyTree,
+    xs: PyTree,
+    *,
+    state: PyTree = None,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    constants: PyTree = None,
+    key: Array | None = None,
+    time_major: bool = True,
+    checkpoint_every: int | None = None,
+    unroll: int | None = None,
+    batch_rank: int | None = None,
+) -> PyTree:
+    """Runs `model`, and returns each row's output once it has read its whole sequence.
+
+    That is the last real step going forward and the first going backward, merged as `Bidirectional`
+    merges. Layers without state at the end of a `Stack`, such as a classifier's head, then act on
+    that result. The arguments are `apply`'s.
+
+    Returns:
+        `[*batch, features]`, with zeros for a row that has no real step.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> model = rnn.Stack([rnn.Bidirectional(rnn.GRU(8)), rnn.Dense(10)])
+        >>> xs = jnp.ones((5, 2, 3))
+        >>> last_output(model, init(model, jax.random.key(0), xs), xs, lengths=[5, 2]).shape
+        (2, 10)
+    """
+    return _call(
+        *(model, params, xs, _layout.as_marks(lengths, mask, None), batch_rank, time_major),
+        states=(state, None),
+        constants=constants,
+        key=key,
+        loop_settings=(checkpoint_every, unroll),
+        only_ending=True,
+    )
+
+
+def _inputs(
+    model: Layer, xs: PyTree, marks: Marks, batch_rank: int | None, time_major: bool | None
+) -> tuple[PyTree, Layout]:
+    """The inputs as arrays, and their layout. `time_major` is None for a single step."""
+    check_layer(model, "model")
+    check_count(batch_rank, "batch_rank", minimum=0, optional=True)
+    has_time = time_major is not None
+    name = "xs" if has_time else "x"
+    xs = as_arrays(xs, name)
+    if not jax.tree.leaves(xs):
+        raise ValueError(f"{name} must hold at least one array, but is {describe(xs)}")
+    if batch_rank is None:
+        batch_rank = _layout.marked_batch_rank(marks, has_time=has_time)
+    if batch_rank is None:
+        rank = model._input_rank()
+        batch_rank = _layout.infer_batch_rank(xs, has_time=has_time, feature_rank=rank)
+    time_axis = (0 if time_major else batch_rank) if has_time else None
+    return xs, _layout.find_layout(xs, marks, batch_rank, time_axis)
+
+
+def _call(
+    model: Layer,
+    params: PyTree,
+    xs: PyTree,
+    marks: Marks,
+    batch_rank: int | None,
+    time_major: bool | None,
+    *,
+    states: tuple[PyTree, PyTree],
+    constants: PyTree,
+    key: Array | None,
+    loop_settings: tuple[int | None, int | None] = (None, None),
+    only_ending: bool = False,
+) -> Any:
+    xs, layout = _inputs(model, xs, marks, batch_rank, time_major)
+    for name, setting in zip(("checkpoint_every", "unroll"), loop_settings, strict=True):
+        check_count(setting, name, optional=True)
+    model._check_values(xs, functools.partial(_real_steps, layout, marks), Context(layout=layout))
+    return _run(
+        *(model, layout, loop_settings, only_ending),
+        *(as_arrays(params, "params"), xs, marks),
+        *(as_arrays(states[0], "state"), as_arrays(states[1], "reset_state")),
+        *(as_arrays(constants, "constants"), None if key is None else as_key(key)),
+    )
+
+
+def _real_steps(layout: Layout, marks: Marks) -> np.ndarray | None:
+    """The mask in the caller's layout, or None if its values are not known."""
+    marks = marks._replace(reset=None)
+    if any(map(is_traced, marks)):
+        return None
+    with jax.ensure_compile_time_eval():
+        mask, _ = layout.mask_and_reset(marks)
+        if mask is None:
+            return np.ones(layout.shape_of(layout.batch_shape), bool)
+        return _layout.local_values(layout.from_time_major(mask))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _run(
+    model: Layer,
+    layout: Layout,
+    loop_settings: tuple[int | None, int | None],
+    only_ending: bool,
+    params: PyTree,
+    xs: PyTree,
+    marks: Marks,
+    state: PyTree,
+    reset_state: PyTree,
+    constants: PyTree,
+    key: Array | None,
+) -> Any:
+    xs = layout.to_time_major(xs)
+    ctx = Context(constants=constants, layout=layout)
+    start = start_layer(model, params, blank_step(xs), ctx)
+    if reset_state is not None:
+        start = reset_state = conform(reset_state, start, "reset_state")
+    state = start if state is None else conform(state, start, "state")
+
+    mask, reset = layout.mask_and_reset(marks)
+    step_key, sequence_key = (None, None) if key is None else jax.random.split(key)
+    ctx = ctx.replace(key=step_key, sequence_key=sequence_key, mask=mask, reset=reset)
+    ctx = ctx.replace(
+        reset_state=reset_state, checkpoint_every=loop_settings[0], unroll=loop_settings[1]
+    )
+    if only_ending:
+        return end_layer(model, params, state, xs, ctx).y
+    state, ys = run_layer(model, params, state, xs, ctx)
+    return state, layout.from_time_major(ys)

@@ -1,0 +1,287 @@
+"""Loops over time. Padding, resets and reversal are written here, once, for every cell."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrnn import _layout, _loop
+from jaxrnn._checks import as_arrays, check_batch_axes, check_count, conform, describe, name_at
+from jaxrnn._masks import choose, resets_going_back, zero_unless
+from jaxrnn._shapes import checked_arrays
+from jaxrnn._types import Array, ArrayLike, PyTree, at_least_float32
+from jaxrnn.cells import fused_gru_update
+
+
+def sequence_mask(lengths: ArrayLike, num_steps: int, *, time_major: bool = True) -> Array:
+    """Marks the real steps of padded sequences: `mask[t, b] = t < lengths[b]`.
+
+    Args:
+        lengths: integers `[*batch]`. Concrete ones outside `[0, num_steps]` raise; traced ones are
+            clamped.
+        num_steps: T.
+        time_major: whether the result is `[T, *batch]` or `[*batch, T]`.
+
+    Example:
+        >>> sequence_mask([3, 1], 3, time_major=False).tolist()
+        [[True, True, True], [True, False, False]]
+    """
+    check_count(num_steps, "num_steps", minimum=0)
+    lengths = _layout.as_lengths(lengths)
+    _layout.check_length_range(lengths, num_steps)
+    mask = _layout.lengths_to_mask(lengths, num_steps)
+    return mask if time_major else jnp.moveaxis(mask, 0, -1)
+
+
+def time_loop(
+    step: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
+    state: PyTree,
+    xs: PyTree = None,
+    *,
+    num_steps: int | None = None,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    reset_state: PyTree = None,
+    reverse: bool = False,
+    time_major: bool = True,
+    checkpoint_every: int | None = None,
+    unroll: int | None = None,
+) -> tuple[PyTree, PyTree]:
+    """`lax.scan` for recurrent networks: with padding, resets and a faster gradient.
+
+    For each row of the batch, and t = 0, ..., T-1:
+
+        if not mask[t]:  ys[t] = 0, and go on to the next step
+        if reset[t]:     state = reset_state
+        state, ys[t] = step(state, xs[t])
+
+    Args:
+        step: a pure function `(state, x) -> (state, y)` of a whole batch, which may close over its
+            weights. At masked steps it may be called on zeros, where it and its derivative must be
+            finite.
+        state: a pytree of arrays `[*batch, ...]`.
+        xs: a pytree of arrays `[T, *batch, ...]`, or None.
+        num_steps: T, for a loop with no `xs`.
+        lengths: integers `[*batch]`, shorthand for `sequence_mask(lengths, T)`.
+        mask: booleans `[T, *batch]`, True at real steps. It may have holes, and is combined with
+            `lengths` by AND. Nothing at a masked step affects any value or gradient, not even NaN.
+        reset: booleans `[T, *batch]`, True where a step starts a new sequence.
+        reset_state: what a new sequence starts from, shaped like `state`. Zeros by default.
+        reverse: run from t = T-1 down to 0. `ys[t]` still belongs to `xs[t]`. Resets still divide
+            the same sequences: `state` starts the last one, and the first one's state is returned.
+        time_major: if False, `xs`, `ys`, `mask` and `reset` are `[*batch, T, ...]`. The batch axes
+            are those of `lengths`, `mask` or `reset`. Without those, the input of lowest rank has
+            one feature axis, or none if it holds integers or booleans.
+        checkpoint_every: keep only every so many states for the gradient, and compute the rest
+            again. It costs one more forward pass, and need not divide T.
+        unroll: steps per iteration of the compiled loop. It seldom helps on a CPU.
+
+    Returns:
+        The final state, and the outputs `ys`, a pytree of arrays `[T, *batch, ...]`.
+
+    Example:
+        >>> add = lambda total, x: (total + x, total + x)
+        >>> totals, ys = time_loop(add, jnp.zeros(2), jnp.ones((3, 2)), lengths=[3, 1])
+        >>> totals.tolist(), ys.T.tolist()
+        ([3.0, 1.0], [[1.0, 2.0, 3.0], [1.0, 0.0, 0.0]])
+    """
+    if not callable(step):
+        raise ValueError(
+            f"step must be a function (state, x) -> (state, y), but is {describe(step)}"
+        )
+    state = jax.tree.map(jnp.asarray, as_arrays(state, "state"))
+    xs, marks = as_arrays(xs, "xs"), _layout.as_marks(lengths, mask, reset)
+    has_inputs = bool(jax.tree.leaves(xs))
+
+    batch_rank = _layout.marked_batch_rank(marks, has_time=True)
+    if batch_rank is None:  # then only the place of the time axis depends on it
+        example = xs if has_inputs else state
+        batch_rank = 0 if time_major else _layout.infer_batch_rank(example, has_time=has_inputs)
+    layout = _layout.find_layout(xs, marks, batch_rank, 0 if time_major else batch_rank, num_steps)
+    check_batch_axes(state, layout.batch_shape, "state")
+    if reset_state is not None:
+        reset_state = conform(reset_state, state, "reset_state")
+
+    mask, reset = layout.mask_and_reset(marks)
+    if reverse and reset is not None:
+        reset = resets_going_back(reset, mask)
+    state, ys = run_steps(
+        lambda state, x, _: step(state, x),
+        state,
+        layout.to_time_major(xs),
+        num_steps=layout.num_steps,
+        mask=mask,
+        reset=reset,
+        reset_state=reset_state,
+        reverse=reverse,
+        checkpoint_every=checkpoint_every,
+        unroll=unroll,
+    )
+    for path, y in jax.tree.leaves_with_path(ys):
+        if not time_major and y.ndim <= batch_rank:
+            raise ValueError(
+                f"{name_at('step: y', path)} must start with {batch_rank} batch axes, "
+                f"but has shape {y.shape[1:]}"
+            )
+    return state, layout.from_time_major(ys)
+
+
+def run_steps(
+    step: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, PyTree]],
+    state: PyTree,
+    xs: PyTree,
+    unmasked: PyTree = None,
+    *,
+    num_steps: int,
+    mask: Array | None,
+    reset: Array | None,
+    reset_state: PyTree,
+    reverse: bool = False,
+    checkpoint_every: int | None,
+    unroll: int | None,
+    name: str = "step",
+) -> tuple[PyTree, PyTree]:
+    """`time_loop` on checked, time-major arguments. `reset` marks restarts in the order of the run.
+
+    `step` also gets its slice of `unmasked`, which needs no batch axes.
+    """
+    check_count(checkpoint_every, "checkpoint_every", optional=True)
+    check_count(unroll, "unroll", optional=True)
+    if reset is not None and reset_state is None:
+        reset_state = jax.tree.map(jnp.zeros_like, state)
+
+    def guarded_step(held: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        is_real, restarts, x, extra = inputs
+        state = held if restarts is None else choose(restarts, _cast(reset_state, held), held)
+        # Masked rows run on zeros: an overflow there would turn a zero cotangent into NaN.
+        state, x = zero_unless(is_real, (state, x))
+        state, y = _checked_result(step(state, x, extra), held, name)
+        if is_real is None:
+            return state, y
+        check_batch_axes(state, is_real.shape, f"{name}: state")
+        check_batch_axes(y, is_real.shape, f"{name}: y")
+        return choose(is_real, state, _cast(held, state)), zero_unless(is_real, y)
+
+    return _loop.scan(
+        guarded_step,
+        state,
+        (mask, reset, xs, unmasked),
+        num_steps=num_steps,
+        reverse=reverse,
+        checkpoint_every=checkpoint_every,
+        unroll=unroll,
+        masked=mask is not None,
+    )
+
+
+def _cast(tree: PyTree, like: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: a if a.dtype == b.dtype else a.astype(b.dtype), tree, like)
+
+
+def _checked_result(result: Any, given: PyTree, name: str) -> tuple[PyTree, PyTree]:
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise ValueError(f"{name} must return a pair (state, y), but returned {describe(result)}")
+    state, y = jax.tree.map(jnp.asarray, result)
+    if jax.tree.structure(state) != jax.tree.structure(given):
+        raise ValueError(
+            f"{name} must return a state like the one it got, {jax.tree.structure(given)}, "
+            f"but returned {jax.tree.structure(state)}"
+        )
+
+    def check_leaf(path: Any, old: Array, new: Array) -> Array:
+        # A Python scalar, on either side, takes the other's dtype.
+        if jax.typeof(new).weak_type and not jax.typeof(old).weak_type:
+            new = new.astype(old.dtype) if jnp.can_cast(new.dtype, old.dtype, "same_kind") else new
+        if new.shape != old.shape or (new.dtype != old.dtype and not jax.typeof(old).weak_type):
+            raise ValueError(
+                f"{name} must keep the shape and dtype of {name_at('state', path)}, "
+                f"{describe(old)}, but returned {describe(new)}"
+            )
+        return new
+
+    return jax.tree.map_with_path(check_leaf, given, state), y
+
+
+def gruTimeLoop(
+    x: ArrayLike,
+    h0: ArrayLike,
+    Wx: ArrayLike,
+    Wh: ArrayLike,
+    b: ArrayLike,
+    *,
+    linearBeforeReset: bool = True,
+) -> Array:
+    """libnd4j's GRU over a whole sequence. With `h[-1] = h0`, for t = 0, ..., T-1:
+
+        _, h[t] = gruCellFused(x[t], h[t-1], Wx, Wh, b)
+
+    Args:
+        x: `[T, B, I]`.
+        h0: `[B, H]`.
+        Wx: `[I, 3H]`.
+        Wh: `[H, 3H]`.
+        b: `[3H]`.
+        linearBeforeReset: as in `gruCellFused`. The default is the form that libnd4j computes when
+            given `false`.
+
+    Returns:
+        `h`, of shape `[T, B, H]`, without `h0`.
+
+    Example:
+        >>> h = gruTimeLoop([[[1]], [[1]]], [[0]], [[0, 0, 1]], [[0, 0, 0]], [0, 0, 0])
+        >>> print(f"{h[0, 0, 0]:.3f} {h[1, 0, 0]:.3f}")
+        0.381 0.571
+    """
+    arrays = checked_arrays(
+        x=(x, "T, B, I"), h0=(h0, "B, H"), Wx=(Wx, "I, 3H"), Wh=(Wh, "H, 3H"), b=(b, "3H")
+    )
+    return _gru_loop(*arrays, reset_after=bool(linearBeforeReset))
+
+
+@functools.partial(jax.jit, static_argnames="reset_after")
+def _gru_loop(xs: Array, h0: Array, w_x: Array, w_h: Array, b: Array, reset_after: bool) -> Array:
+    def step(h: Array, x: Array) -> tuple[Array, Array]:
+        *_, h = fused_gru_update(x, h, w_x, w_h, b, reset_after)
+        return h, h.astype(xs.dtype)
+
+    return time_loop(step, h0.astype(at_least_float32(h0.dtype)), xs)[1]
+
+
+def gruTimeLoopBp(
+    x: ArrayLike,
+    hI: ArrayLike,
+    Wx: ArrayLike,
+    Wh: ArrayLike,
+    b: ArrayLike,
+    dLdh: ArrayLike,
+    *,
+    linearBeforeReset: bool = True,
+) -> tuple[Array, ...]:
+    """Backpropagation through time for `gruTimeLoop`: the gradient of `L = sum(dLdh * h)`.
+
+    `dLdh` is `[T, B, H]`, and the other arguments are `gruTimeLoop`'s. As we read them, libnd4j's
+    formulas are not the gradient when H > 1, so its numbers differ. The default `linearBeforeReset`
+    is the form that libnd4j computes when given `false`.
+
+    Returns:
+        `(dLdx, dLdhI, dLdWx, dLdWh, dLdb)`, shaped like the first five arguments.
+
+    Example:
+        >>> weights = [[0, 0, 1]], [[0, 0, 0]], [0, 0, 0]
+        >>> dLdx, *_ = gruTimeLoopBp([[[1]], [[1]]], [[0]], *weights, [[[0]], [[1]]])
+        >>> print(f"{dLdx[0, 0, 0]:.3f} {dLdx[1, 0, 0]:.3f}")
+        0.105 0.210
+    """
+    *inputs, cotangent = checked_arrays(
+        x=(x, "T, B, I"),
+        hI=(hI, "B, H"),
+        Wx=(Wx, "I, 3H"),
+        Wh=(Wh, "H, 3H"),
+        b=(b, "3H"),
+        dLdh=(dLdh, "T, B, H"),
+    )
+    _, pull = jax.vjp(functools.partial(gruTimeLoop, linearBeforeReset=linearBeforeReset), *inputs)
+    return pull(cotangent)

@@ -1,0 +1,176 @@
+"""Random data, comparisons, and the models and transforms that many tests share."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrnn as rnn
+
+KEY = jax.random.key(0)
+WIDTH = 3  # of every model's input
+
+CELLS = {
+    "lstm": rnn.LSTM(4),
+    "lstm_options": rnn.LSTM(4, peepholes=True, projection_size=2, cell_clip=0.8, layer_norm=True),
+    "gru": rnn.GRU(4),
+    "gru_reset_before": rnn.GRU(4, reset_after=False),
+    "elman": rnn.Elman(4),
+    "zoneout": rnn.Zoneout(rnn.LSTM(4), 0.25),
+}
+CAUSAL = CELLS | {
+    "dense": rnn.Dense(4, activation="tanh"),
+    "layer_norm": rnn.LayerNorm(),
+    "stack": rnn.Stack([rnn.Residual(rnn.GRU(WIDTH)), rnn.Dropout(0.5), rnn.LSTM(2), rnn.Dense(2)]),
+}
+MODELS = CAUSAL | {
+    "reverse": rnn.Reverse(rnn.GRU(4)),
+    "two_bidirectional": rnn.Stack([rnn.Bidirectional(rnn.LSTM(2)), rnn.Bidirectional(rnn.GRU(2))]),
+}
+
+
+def each(name, cases):
+    return pytest.mark.parametrize(name, cases.values(), ids=cases.keys())
+
+
+def default_float():
+    return jnp.zeros(()).dtype
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(default_float())
+
+
+def randomized(tree, seed=0, scale=0.5):
+    """Random values in the shapes and dtypes of `tree`. Zero biases would hide mistakes."""
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda a: jnp.asarray(rng.normal(0, scale, a.shape).astype(a.dtype)), tree)
+
+
+def random_params(model, xs, seed=0, dtype=None, **options):
+    dtype = dtype or default_float()
+    shapes = jax.eval_shape(lambda: rnn.init(model, KEY, xs, dtype=dtype, **options))
+    return randomized(shapes, seed)
+
+
+def random_state(model, params, xs, seed=1):
+    x = jnp.zeros(xs.shape[1:], xs.dtype)
+    return randomized(jax.eval_shape(rnn.initial_state, model, params, x), seed)
+
+
+def score(tree):
+    """A nonlinear scalar in which every entry counts differently."""
+    total = 0.0
+    for leaf in jax.tree.leaves(tree):
+        if jnp.issubdtype(leaf.dtype, jnp.floating):
+            phases = np.arange(leaf.size).reshape(leaf.shape).astype(leaf.dtype)
+            total += jnp.sin(leaf + phases).sum().astype(default_float())
+    return total
+
+
+def with_gradient(function, *arguments):
+    """The function's results, and the gradient of their score for every argument."""
+
+    def scored(arguments):
+        results = function(*arguments)
+        return score(results), results
+
+    gradients, results = jax.jit(jax.grad(scored, has_aux=True))(arguments)
+    return results, gradients
+
+
+def assert_close(actual, expected, tolerance=None):
+    """By default to 1e-10 in float64 and 2e-5 in float32. NaN is close to nothing."""
+    tolerance = tolerance or (1e-10 if default_float() == jnp.float64 else 2e-5)
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, a), b in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
+        where = jax.tree_util.keystr(path)
+        assert np.shape(a) == np.shape(b), where
+        a, b = (np.asarray(v).astype(np.complex128) for v in (a, b))
+        np.testing.assert_allclose(a, b, tolerance, tolerance, equal_nan=False, err_msg=where)
+
+
+def assert_finite(tree):
+    assert all(np.isfinite(np.asarray(leaf, float)).all() for leaf in jax.tree.leaves(tree))
+
+
+def assert_zero(tree):
+    assert not any(np.asarray(leaf).any() for leaf in jax.tree.leaves(tree))
+
+
+def _several(tree):
+    return jax.tree.map(lambda a: jnp.stack([a, -0.5 * a, 0.7 * a, 0.1 - a]), tree)
+
+
+def _loss(f):
+    return lambda p, x: score(f(p, x))
+
+
+def _grad(f):
+    return jax.grad(_loss(f), (0, 1))
+
+
+def _jvp(f):
+    return lambda p, x: jax.jvp(f, (p, x), jax.tree.map(jnp.cos, (p, x)))
+
+
+def _over_params(f):
+    return lambda p, x: jax.vmap(f, (0, None))(_several(p), x)
+
+
+def _over_inputs(f):
+    return lambda p, x: jax.vmap(f, (None, 0))(p, _several(x))
+
+
+def _in_scan(f):
+    return lambda p, x: jax.lax.map(lambda x: f(p, x), _several(x))
+
+
+def _hessian(f):
+    def along_two_directions(p, x):
+        def loss(a):
+            return _loss(f)(*jax.tree.map(lambda v: a[0] * v + a[1], (p, x)))
+
+        return jax.hessian(loss)(jnp.array([0.9, 0.1]))
+
+    return along_two_directions
+
+
+def _linearized(f):
+    def both_ways(p, x):
+        _, push = jax.linearize(_loss(f), p, x)
+        return push(p, x), jax.linear_transpose(push, p, x)(jnp.ones(()))
+
+    return both_ways
+
+
+def _exported(f):
+    return lambda p, x: jax.export.export(jax.jit(f), platforms=["cpu", "cuda", "tpu"])(p, x).call(p, x)
+
+
+# Each maps a function of (params, inputs) to another.
+TRANSFORMS = {
+    "grad": _grad,
+    "grad_of_params": lambda f: jax.grad(_loss(f)),
+    "grad_of_inputs": lambda f: jax.grad(_loss(f), 1),
+    "grad(jit)": lambda f: _grad(jax.jit(f)),
+    "jvp": _jvp,
+    "linearize": _linearized,
+    "jacrev": lambda f: jax.jacrev(lambda p, x: jnp.stack([s := _loss(f)(p, x), s**2 / 100])),
+    "vmap_params": _over_params,
+    "vmap_inputs": _over_inputs,
+    "vmap_params(grad)": lambda f: _over_params(_grad(f)),
+    "vmap_inputs(grad)": lambda f: _over_inputs(_grad(f)),
+    "grad(vmap_params)": lambda f: _grad(_over_params(f)),
+    "grad(vmap_inputs)": lambda f: _grad(_over_inputs(f)),
+    "hessian": _hessian,
+    "grad(grad)": lambda f: _grad(_grad(f)),
+    "grad(vmap(grad))": lambda f: _grad(_over_inputs(_grad(f))),
+    "grad(jvp)": lambda f: _grad(_jvp(f)),
+    "jvp(jvp)": lambda f: _jvp(_jvp(f)),
+    "vmap(jvp)": lambda f: _over_params(_jvp(f)),
+    "grad(checkpoint)": lambda f: _grad(jax.checkpoint(f)),
+    "grad(scan)": lambda f: _grad(_in_scan(f)),
+    "grad(grad(scan))": lambda f: _grad(_grad(_in_scan(f))),
+    "export(grad)": lambda f: _exported(_grad(f)),
+}

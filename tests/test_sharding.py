@@ -1,0 +1,133 @@
+"""Rule 9 on several devices: a sharded batch gives one device's values and gradients."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from support import KEY, MODELS, WIDTH, assert_close, each, normal, random_params
+
+import jaxrnn as rnn
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+T, B = 5, 8
+LENGTHS, RESET = np.array([5, 3, 0, 1, 4, 5, 2, 3]), normal(T, B) > 0.8
+SPECS = P(), P(None, "rows"), P("rows"), P(None, "rows")  # params, xs, lengths, reset
+CHOSEN = {name: MODELS[name] for name in ("lstm_options", "gru", "stack", "two_bidirectional")}
+
+
+def mesh_of(axis_type):
+    return jax.make_mesh((4,), ("rows",), (axis_type,), devices=jax.devices("cpu"))
+
+
+def placed(arguments, mesh):
+    return [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(arguments, SPECS, strict=True)]
+
+
+def automatic(transform, loss, arguments):
+    return jax.jit(transform(loss))(*placed(arguments, mesh_of(AxisType.Auto)))
+
+
+def explicit(transform, loss, arguments):
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        return jax.jit(transform(loss))(*placed(arguments, mesh))
+
+
+def mapped(function, out_specs=P()):  # noqa: B008
+    return jax.shard_map(function, mesh=mesh_of(AxisType.Auto), in_specs=SPECS, out_specs=out_specs)
+
+
+def around_shard_map(transform, loss, arguments):
+    return jax.jit(transform(mapped(lambda *a: jax.lax.psum(loss(*a), "rows"))))(*arguments)
+
+
+def inside_shard_map(transform, loss, arguments):
+    return jax.jit(mapped(transform(lambda *a: jax.lax.psum(loss(*a), "rows"))))(*arguments)
+
+
+WAYS = {way.__name__: way for way in (automatic, explicit, around_shard_map, inside_shard_map)}
+
+
+def total(tree):
+    return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(tree))
+
+
+def check(way, loss, params, xs, transform=jax.value_and_grad):
+    arguments = params, xs, LENGTHS, RESET
+    assert_close(way(transform, loss, arguments), jax.jit(transform(loss))(*arguments))
+
+
+@each("way", WAYS)
+@each("model", CHOSEN)
+def test_layers_with_default_states(way, model):
+    def loss(params, xs, lengths, reset):
+        return total(rnn.apply(model, params, xs, lengths=lengths, reset=reset))
+
+    xs = normal(T, B, WIDTH)
+    check(way, loss, random_params(model, xs), xs)
+
+
+@each("way", WAYS)
+def test_classifier_on_tokens_with_checkpoints(way):
+    model = rnn.Stack([rnn.Embedding(7, 3), rnn.Bidirectional(rnn.LSTM(2)), rnn.Dense(2)])
+
+    def loss(params, ids, lengths, _):
+        return total(rnn.last_output(model, params, ids, lengths=lengths, checkpoint_every=2))
+
+    ids = np.arange(T * B).reshape(T, B) % 7
+    check(way, loss, random_params(model, ids), ids)
+
+
+def second_derivative(loss):
+    return jax.grad(lambda w, *rest: total(jax.grad(loss)(w, *rest)))
+
+
+def forward_mode(loss):
+    return lambda w, *rest: jax.jvp(lambda w: loss(w, *rest), (w,), (w,))
+
+
+def ensemble(loss):
+    return lambda w, *rest: jax.vmap(lambda w: jax.grad(loss)(w, *rest))(jnp.stack([w, -w]))
+
+
+def mean_of_ensemble(loss):
+    return jax.grad(lambda w, *rest: jax.vmap(lambda w: loss(w, *rest))(jnp.stack([w, -w])).mean())
+
+
+@each("way", WAYS)
+@pytest.mark.parametrize(
+    "transform", [jax.value_and_grad, second_derivative, forward_mode, ensemble, mean_of_ensemble]
+)
+@pytest.mark.parametrize("marked", [False, True], ids=["bare", "marked"])
+def test_time_loop_from_plain_zeros(way, transform, marked):
+    def loss(w, xs, lengths, reset):
+        def step(h, x):
+            return jnp.tanh(h @ w + x @ w.T), h
+
+        marks = {"lengths": lengths, "reset": reset, "reverse": True} if marked else {}
+        return total(rnn.time_loop(step, jnp.zeros(xs.shape[1:]), xs, **marks))
+
+    check(way, loss, normal(WIDTH, WIDTH), normal(T, B, WIDTH), transform)
+
+
+@each("way", {"automatic": automatic, "explicit": explicit})
+def test_random_layers_and_lengths_that_are_not_sharded(way):
+    model = rnn.Stack([rnn.Dropout(0.3), rnn.Zoneout(rnn.LSTM(3, recurrent_dropout=0.3), 0.3)])
+
+    def loss(params, xs, *_):
+        return total(rnn.apply(model, params, xs, lengths=LENGTHS, key=KEY))
+
+    xs = normal(T, B, WIDTH)
+    check(way, loss, random_params(model, xs), xs)
+
+
+def test_weight_gradients_are_reduced_outside_the_loop():
+    model, xs = rnn.LSTM(4), normal(T, B, WIDTH)
+    gradient = jax.grad(lambda params, xs, *_: total(rnn.apply(model, params, xs)))
+    arguments = placed((random_params(model, xs), xs, LENGTHS, RESET), mesh_of(AxisType.Auto))
+    compiled = jax.jit(gradient).lower(*arguments).compile().as_text()
+    before_entry, entry = compiled.split("\nENTRY")
+    assert "all-reduce(" in entry
+    assert "all-reduce(" not in before_entry
