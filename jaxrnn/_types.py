@@ -34,10 +34,12 @@ def promoted_dtype(*arrays: Any) -> DType:
 
 
 def at_least_float32(dtype: DType) -> DType:
-    return max(jnp.dtype("float32"), jnp.dtype(dtype), key=lambda d: (d.itemsize, d == dtype))
+    return jnp.dtype(dtype if jnp.dtype(dtype).itemsize >= 4 else jnp.float32)
 
 
 def zeros_of(array_type: ArrayType) -> Array:
+    if jnp.issubdtype(array_type.dtype, jax.dtypes.prng_key):  # the call below would give float0
+        return distribute_like(jnp.zeros(array_type.shape, array_type.dtype), array_type)
     return zeros_like_aval(array_type)
 
 

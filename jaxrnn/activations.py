@@ -72,8 +72,10 @@ def get(activation: Activation, name: str = "activation") -> Callable[[Array], A
     """
     if callable(activation):
         return activation
-    is_tuple = isinstance(activation, tuple | list) and len(activation) > 0
-    label, *constants = activation if is_tuple else ["none" if activation is None else activation]  # type: ignore[misc]
+    label: Any = "none" if activation is None else activation
+    constants: list[Any] = []
+    if isinstance(label, tuple | list) and label:
+        label, *constants = label
     function = (
         _FUNCTIONS.get(_OTHER_SPELLINGS.get(label, label)) if isinstance(label, str) else None
     )

@@ -175,14 +175,15 @@ def test_layouts_agree(model):
     assert_close(unmarked, grid(rnn.apply(model, params, xs)[1]))
 
 
-def test_batch_rank_and_token_ids_fix_the_time_axis():
+def test_token_ids_and_lengths_fix_the_time_axis():
     model = rnn.Stack([rnn.Embedding(5, 3), rnn.GRU(2)])
     ids = np.arange(24).reshape(4, 2, 3) % 5
     params = random_params(model, ids)
     ys = rnn.apply(model, params, ids)[1]
     assert_close(rnn.apply(model, params, np.moveaxis(ids, 0, 2), time_major=False)[1], np.moveaxis(ys, 0, 2))
-    found = rnn.apply(model, params, ids.swapaxes(0, 1), time_major=False, batch_rank=1)[1]
-    assert_close(found, ys.swapaxes(0, 1))
+    words = rnn.Embedding(5, 3), params["0"]
+    found = rnn.apply(*words, ids.swapaxes(0, 1), lengths=[4, 1], time_major=False)[1]
+    assert_close(found, rnn.apply(*words, ids, lengths=[4, 1])[1].swapaxes(0, 1))
 
 
 def test_lengths_and_mask_combine_with_and():

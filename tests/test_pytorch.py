@@ -22,7 +22,7 @@ def to_params(tensors, kind, suffix):
     w_x, w_h, b_x, b_h = (tensors[n + suffix] for n in ("weight_ih", "weight_hh", "bias_ih", "bias_hh"))
     params = {"w_x": w_x.T, "w_h": w_h.T, "b": b_x + b_h}
     if kind == "GRU":
-        params |= {"b": b_x + b_h * (np.arange(3 * H) < 2 * H), "b_n": b_h[2 * H :]}
+        params |= {"b": b_x + b_h * np.repeat([1.0, 1.0, 0.0], H), "b_n": b_h[2 * H :]}
     if "weight_hr" + suffix in tensors:
         params["w_p"] = tensors["weight_hr" + suffix].T
     return params

@@ -55,7 +55,10 @@ def _blaming_params(layer: Layer, params: PyTree, x: PyTree, ctx: Context) -> It
     try:
         yield
     except (TypeError, KeyError) as error:
-        expected = jax.eval_shape(lambda: layer.init(jax.random.key(0), x, ctx))
+        try:
+            expected = jax.eval_shape(lambda: layer.init(jax.random.key(0), x, ctx))
+        except Exception:
+            raise error from None
         try:
             conform(params, expected, ctx.name("params"))
         except ValueError as mismatch:

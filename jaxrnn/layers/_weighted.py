@@ -46,7 +46,7 @@ class Weighted(Layer):
         if x.ndim <= len(ctx.batch_shape) or jnp.iscomplexobj(x):
             raise ValueError(
                 f"{label_of(self, ctx)} needs real features after the batch axes {ctx.batch_shape}, "
-                f"but {_input_shape(x, ctx)} and dtype {x.dtype}"
+                f"but {input_shape(x, ctx)} and dtype {x.dtype}"
             )
         return x.shape[-1]
 
@@ -77,7 +77,7 @@ class Weighted(Layer):
             if given.shape != shape and fits_another:
                 raise ValueError(
                     f"{root}[{name!r}] expects {given.shape[0]} input features, "
-                    f"but {_input_shape(x, ctx)}"
+                    f"but {input_shape(x, ctx)}"
                 )
             check_shape(given, shape, f"{root}[{name!r}] of {label_of(self, ctx)}")
 
@@ -87,6 +87,6 @@ def product_dtype(params: Params, x: Array) -> DType:
     return promoted_dtype(x, *(w for w in params.values() if w.ndim == 2))
 
 
-def _input_shape(x: Array, ctx: Context) -> str:
+def input_shape(x: Array, ctx: Context) -> str:
     name = "x" if ctx.layout.time_axis is None else "xs"
     return f"{name} has shape {ctx.layout.shape_of(x.shape)}"

@@ -123,12 +123,10 @@ class Embedding(Weighted):
         # The gradient adds a row up once for each use of it, which half precision cannot do.
         table = params["table"].astype(at_least_float32(dtype))
         ids = xs.astype(jnp.int32) if xs.dtype.itemsize < 4 else xs
+        # Left to itself, indexing wraps an id that is negative or wider than 32 bits.
+        ids = jnp.where(ids < 0, self.vocab_size, jnp.minimum(ids, self.vocab_size))
         sharding = jax.typeof(ids[..., None]).sharding
-        rows = table.at[ids].get(
-            mode="fill",
-            wrap_negative_indices=False,
-            out_sharding=sharding if any(sharding.spec) else None,
-        )
+        rows = table.at[ids].get(mode="fill", out_sharding=sharding if any(sharding.spec) else None)
         return state, rows.astype(dtype)
 
 

@@ -20,12 +20,13 @@ from jaxrnn.layers._weighted import (
     Params,
     Weighted,
     glorot,
+    input_shape,
     ones,
     orthogonal_blocks,
     product_dtype,
     zeros,
 )
-from jaxrnn.layers.base import Cell, set_fields
+from jaxrnn.layers.base import Cell, label_of, set_fields
 from jaxrnn.layers.context import Context
 from jaxrnn.layers.stochastic import drop
 
@@ -59,6 +60,11 @@ class _Recurrent(Weighted, Cell):
 
     def _zero_state(self, params: Params, x: Array, ctx: Context, size: int) -> Array:
         self._check(params, x, ctx)
+        if x.ndim > len(ctx.batch_shape) + 1:
+            raise ValueError(
+                f"{label_of(self, ctx)} takes one feature axis, but {input_shape(x, ctx)} and the "
+                f"batch axes are {ctx.batch_shape}: check the shape of lengths, mask and reset"
+            )
         dtype = at_least_float32(product_dtype(params, x))
         return jnp.zeros_like(x, dtype, (*x.shape[:-1], size))
 

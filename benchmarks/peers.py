@@ -1,0 +1,69 @@
+"""Training and inference beside other libraries, after a check that all compute the same thing."""
+
+import jax
+import numpy as np
+
+from benchmarks.runners import (
+    Runner,
+    with_cudnn,
+    with_equinox,
+    with_flax,
+    with_jaxrnn,
+    with_onnxruntime,
+    with_pytorch,
+)
+from benchmarks.timing import geometric_mean, print_table, race
+from benchmarks.workloads import Workload
+
+LIBRARIES = {
+    "jaxrnn": with_jaxrnn,
+    "Flax": with_flax,
+    "Equinox": with_equinox,
+    "PyTorch": with_pytorch,
+    "onnxruntime": with_onnxruntime,
+    "jax cuDNN": with_cudnn,
+}
+
+
+def checked_runners(workload: Workload) -> dict[str, Runner]:
+    runners = {name: r for name, module in LIBRARIES.items() if (r := module.build(workload))}
+    outputs, gradients = jax.device_get((runners["jaxrnn"].infer(), runners["jaxrnn"].train()))
+    for name, runner in runners.items():
+        pairs = [(runner.infer(), outputs)]
+        if runner.train:
+            leaves = map(jax.tree.leaves, (runner.train(), runner.convert(gradients)))
+            # Libraries split their biases differently, so the matrices stand for the gradient.
+            pairs += [(a, b) for a, b in zip(*leaves, strict=True) if b.ndim == 2]
+        for found, expected in pairs:
+            found = np.asarray(found.cpu() if hasattr(found, "cpu") else found)
+            error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+            if not error < 1e-4:
+                raise SystemExit(f"{name} differs from jaxrnn on {workload.name} by {error:.1e}")
+    return runners
+
+
+def report(workloads: list[Workload], seconds: float) -> None:
+    times: dict[str, dict[Workload, dict[str, float]]] = {"train": {}, "infer": {}}
+    for workload in workloads:
+        runners = checked_runners(workload)
+        for mode, found in times.items():
+            functions = {name: f for name, runner in runners.items() if (f := getattr(runner, mode))}
+            found[workload] = race(functions, seconds)
+    _print("Training: milliseconds, and how many times as fast jaxrnn is", times["train"])
+    _print("Inference: milliseconds, and how many times as fast jaxrnn is", times["infer"])
+
+
+def _print(title: str, times: dict[Workload, dict[str, float]]) -> None:
+    names = [name for name in LIBRARIES if any(name in row for row in times.values())]
+    groups = {"vs Flax, Equinox": ["Flax", "Equinox"], "vs fastest": names[1:]}
+    ratios = [
+        [min(row[name] for name in group if name in row) / row["jaxrnn"] for group in groups.values()]
+        for row in times.values()
+    ]
+    rows = [
+        [w.name, w.shape, *(f"{row[n]:.3g}" if n in row else "" for n in names), *map("{:.2f}".format, r)]
+        for (w, row), r in zip(times.items(), ratios, strict=True)
+    ]
+    means = [f"{geometric_mean(column):.2f}" for column in zip(*ratios, strict=True)]
+    rows.append(["Geometric mean", *[""] * (1 + len(names)), *means])
+    print_table(title, ["Workload", "T, B, I, H", *names, *groups], rows)

@@ -1,0 +1,60 @@
+"""onnxruntime's fused LSTM and GRU operators, on a CPU. It does not train."""
+
+import jax
+import numpy as np
+import onnxruntime
+from onnx import TensorProto, helper, numpy_helper
+
+from benchmarks.runners import Runner
+from benchmarks.workloads import Workload
+
+# Where ONNX's gates stand among jaxrnn's: i, o, f, g and z, r, n.
+GATE_ORDER = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2)}
+
+
+def _node_weights(kind: str, directions: list[dict]) -> list[np.ndarray]:
+    def reordered(array):
+        blocks = np.split(array.T, len(GATE_ORDER[kind]))
+        return np.concatenate([blocks[i] for i in GATE_ORDER[kind]])
+
+    def biases(p):
+        b_n = p.get("b_n", p["b"][:0])
+        return np.concatenate([reordered(p["b"]), np.pad(b_n, (len(p["b"]) - len(b_n), 0))])
+
+    matrices = [np.stack([reordered(p[name]) for p in directions]) for name in ("w_x", "w_h")]
+    return [*matrices, np.stack([biases(p) for p in directions])]
+
+
+def build(workload: Workload) -> Runner | None:
+    if jax.default_backend() != "cpu":
+        return None
+    feeds = {"x0": workload.xs} | ({"lengths": workload.lengths} if workload.ragged else {})
+    settings = {"hidden_size": workload.hidden}
+    settings |= {"direction": "bidirectional"} if workload.ragged else {}
+    settings |= {"linear_before_reset": 1} if workload.kind == "GRU" else {}
+    nodes, constants = [], {"joined": np.array([workload.num_steps, workload.batch, -1])}
+    for k, directions in enumerate(workload.by_layer(workload.params)):
+        names = [f"w{k}", f"r{k}", f"b{k}"]
+        constants |= zip(names, _node_weights(workload.kind, directions), strict=True)
+        inputs = [f"x{k}", *names, *list(feeds)[1:]]
+        nodes.append(helper.make_node(workload.kind, inputs, [f"y{k}"], **settings))
+        if workload.ragged:
+            nodes.append(helper.make_node("Transpose", [f"y{k}"], [f"t{k}"], perm=[0, 2, 1, 3]))
+        nodes.append(helper.make_node("Reshape", [nodes[-1].output[0], "joined"], [f"x{k + 1}"]))
+
+    graph = helper.make_graph(
+        nodes,
+        workload.name,
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+            for name, a in feeds.items()
+        ],
+        [helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, None)],
+        [numpy_helper.from_array(array, name) for name, array in constants.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    options = onnxruntime.SessionOptions()
+    # Otherwise its idle threads would slow the next runner.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return Runner(lambda: session.run(None, feeds)[0])
