@@ -47,7 +47,9 @@ def report(workloads: list[Workload], seconds: float) -> None:
     for workload in workloads:
         runners = checked_runners(workload)
         for mode, found in times.items():
-            functions = {name: f for name, runner in runners.items() if (f := getattr(runner, mode))}
+            functions = {
+                name: f for name, runner in runners.items() if (f := getattr(runner, mode))
+            }
             found[workload] = race(functions, seconds)
     _print("Training: milliseconds, and how many times as fast jaxrnn is", times["train"])
     _print("Inference: milliseconds, and how many times as fast jaxrnn is", times["infer"])
@@ -57,11 +59,19 @@ def _print(title: str, times: dict[Workload, dict[str, float]]) -> None:
     names = [name for name in LIBRARIES if any(name in row for row in times.values())]
     groups = {"vs Flax, Equinox": ["Flax", "Equinox"], "vs fastest": names[1:]}
     ratios = [
-        [min(row[name] for name in group if name in row) / row["jaxrnn"] for group in groups.values()]
+        [
+            min(row[name] for name in group if name in row) / row["jaxrnn"]
+            for group in groups.values()
+        ]
         for row in times.values()
     ]
     rows = [
-        [w.name, w.shape, *(f"{row[n]:.3g}" if n in row else "" for n in names), *map("{:.2f}".format, r)]
+        [
+            w.name,
+            w.shape,
+            *(f"{row[n]:.3g}" if n in row else "" for n in names),
+            *map("{:.2f}".format, r),
+        ]
         for (w, row), r in zip(times.items(), ratios, strict=True)
     ]
     means = [f"{geometric_mean(column):.2f}" for column in zip(*ratios, strict=True)]

@@ -85,7 +85,7 @@ def check_count(value: Any, name: str, *, minimum: int = 1, optional: bool = Fal
 def check_rate(value: Any, name: str, *, allow_one: bool = False) -> None:
     if not (
         isinstance(value, int | float | np.floating)
-        and (0 <= value < 1 or allow_one and value == 1)
+        and (0 <= value < 1 or (allow_one and value == 1))
     ):
         interval = "[0, 1]" if allow_one else "[0, 1)"
         raise ValueError(f"{name} must be a number in {interval}, but is {value!r}")

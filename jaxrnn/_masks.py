@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn._checks import is_key
-from jaxrnn._types import Array, PyTree
+from jaxrnn._types import Array, PyTree, blank_step
 
 
 def choose(flags: Array, if_set: PyTree, otherwise: PyTree) -> PyTree:
@@ -29,26 +29,23 @@ def _against(flags: Array, leaf: Array) -> Array:
     return jnp.expand_dims(flags, range(flags.ndim, jnp.ndim(leaf)))
 
 
-def _step_numbers(flags: Array) -> Array:
-    return jnp.expand_dims(jnp.arange(flags.shape[0], dtype=jnp.int32), range(1, flags.ndim))
-
-
 def resets_going_back(reset: Array, mask: Array | None) -> Array:
     """Marks each real step whose next real step starts a sequence: there a reversed run restarts."""
-    if mask is not None:
-        # Give each masked step the flag of the next real one, coded beside its step number.
-        coded = 2 * _step_numbers(mask) + reset.astype(jnp.int32)
-        ahead = lax.cummin(jnp.where(mask, coded, 2 * mask.shape[0]), axis=0, reverse=True)
-        reset = ahead % 2 == 1
-    restarts = jnp.concatenate([reset[1:], jnp.zeros_like(reset[:1])])
-    return restarts if mask is None else restarts & mask
+    if mask is None:
+        return jnp.concatenate([reset[1:], jnp.zeros_like(reset[:1])])
+
+    def look_back(is_due: Array, flags: tuple[Array, Array]) -> tuple[Array, Array]:
+        is_real, starts = flags
+        return jnp.where(is_real, starts, is_due), is_real & is_due
+
+    return lax.scan(look_back, blank_step(mask & reset), (mask, reset), reverse=True)[1]
 
 
 def at_last_real_step(ys: PyTree, mask: Array | None) -> PyTree:
     """Each row of `ys` at its last real step, or zeros if it has none."""
     if mask is None:
         return jax.tree.map(lambda y: y[-1:].sum(axis=0, dtype=y.dtype), ys)
-    steps = _step_numbers(mask)
+    steps = jnp.expand_dims(jnp.arange(mask.shape[0]), range(1, mask.ndim))
     is_last = steps == jnp.max(jnp.where(mask, steps, -1), axis=0, keepdims=True, initial=-1)
     return jax.tree.map(lambda y: y.sum(axis=0, dtype=y.dtype), zero_unless(is_last, ys))
 

@@ -72,9 +72,11 @@ def gru_update(
     h_in = h if h_in is None else h_in
     p_r, p_z, p_n = jnp.split(p, 3, axis=-1)
     if reset_after:
-        q_r, q_z, q_n = jnp.split(product(h_in, w_h, dtype), 3, axis=-1)
+        # As a bias of the whole product, b_n gets its gradient after the loop and not inside it.
+        b_h = None if b_n is None else jnp.pad(b_n, (2 * len(b_n), 0))
+        q_r, q_z, q_n = jnp.split(add_bias(product(h_in, w_h, dtype), b_h), 3, axis=-1)
         r = gate(p_r + q_r)
-        recurrent = r * add_bias(q_n, b_n)
+        recurrent = r * q_n
     else:
         w_rz, w_n = jnp.split(w_h, [2 * h.shape[-1]], axis=-1)
         q_r, q_z = jnp.split(product(h_in, w_rz, dtype), 2, axis=-1)

@@ -165,16 +165,8 @@ def run_steps(
         check_batch_axes(y, is_real.shape, f"{name}: y")
         return choose(is_real, state, _cast(held, state)), zero_unless(is_real, y)
 
-    return _loop.scan(
-        guarded_step,
-        state,
-        (mask, reset, xs, unmasked),
-        num_steps=num_steps,
-        reverse=reverse,
-        checkpoint_every=checkpoint_every,
-        unroll=unroll,
-        masked=mask is not None,
-    )
+    settings = _loop.Settings(num_steps, reverse, checkpoint_every, unroll, masked=mask is not None)
+    return _loop.scan(guarded_step, state, (mask, reset, xs, unmasked), settings)
 
 
 def _cast(tree: PyTree, like: PyTree) -> PyTree:

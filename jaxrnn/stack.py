@@ -159,7 +159,7 @@ class Stack(Layer):
         y, at_start = end_layer(layer, own, state[label], xs, inner)
 
         # The layers after the last recurrent one see a sequence of one step.
-        ys = jax.tree.map(lambda leaf: leaf[None], y)
+        ys = _as_sequence(y)
         has_steps = None if ctx.mask is None else ctx.mask.any(axis=0, keepdims=True)
         for label, layer, own, inner in parts[stateful[-1] + 1 :]:
             ys = run_layer(layer, own, state[label], ys, inner.replace(mask=has_steps))[1]
@@ -246,19 +246,18 @@ class Residual(_Wrapper):
         self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
     ) -> tuple[PyTree, PyTree]:
         state, ys = run_layer(self.layer, params, state, xs, ctx)
-        return state, self._add(xs, ys, ctx)
+        self._check(xs, ys, ctx)
+        return state, _combine(operator.add, xs, ys)
 
-    def _add(self, xs: PyTree, ys: PyTree, ctx: Context) -> PyTree:
-        _check_same_shapes(
-            xs, ys, f"{label_of(self, ctx)} adds its input to its layer's output", ctx
-        )
-        return _combine(operator.add, xs, ys)
+    def _check(self, xs: PyTree, ys: PyTree, ctx: Context) -> None:
+        action = f"{label_of(self, ctx)} adds its input to its layer's output"
+        _check_same_shapes(xs, ys, action, ctx)
 
     def _ending(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
         y, at_start = end_layer(self.layer, params, state, xs, ctx)
         last = at_last_real_step(xs, ctx.mask)
         first = at_last_real_step(flip_time(xs), flip_time(ctx.mask))
-        self._add(*jax.tree.map(lambda leaf: leaf[None], (last, y)), ctx)  # only for its check
+        self._check(_as_sequence(last), _as_sequence(y), ctx)
 
         def where_it_ends(first: Array, last: Array) -> Array:
             share = jnp.broadcast_to(jnp.asarray(at_start, first.dtype), first.shape)
@@ -352,12 +351,16 @@ class Bidirectional(Layer):
         ends = [
             end_layer(layer, own, state[label], xs, inner) for label, layer, own, inner in parts
         ]
-        ys = self._merge(*(jax.tree.map(lambda leaf: leaf[None], end.y) for end in ends), ctx)  # type: ignore[call-arg]
+        ys = self._merge(_as_sequence(ends[0].y), _as_sequence(ends[1].y), ctx)
         y = jax.tree.map(lambda leaf: leaf[0], ys)
         if self.merge == "concat" and isinstance(y, jax.Array):
             shares = [np.broadcast_to(end.at_start, end.y.shape[-1:]) for end in ends]
             return Ending(y, np.concatenate(shares))
         return Ending(y, float(np.mean([np.mean(end.at_start) for end in ends])))
+
+
+def _as_sequence(y: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[None], y)
 
 
 def _combine(function: Callable[[Array, Array], Array], left: PyTree, right: PyTree) -> PyTree:

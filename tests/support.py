@@ -83,7 +83,9 @@ def assert_close(actual, expected, tolerance=None):
     """By default to 1e-10 in float64 and 2e-5 in float32. NaN is close to nothing."""
     tolerance = tolerance or (1e-10 if default_float() == jnp.float64 else 2e-5)
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for (path, a), b in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
+    for (path, a), b in zip(
+        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
+    ):
         where = jax.tree_util.keystr(path)
         assert np.shape(a) == np.shape(b), where
         a, b = (np.asarray(v).astype(np.complex128) for v in (a, b))
@@ -145,7 +147,9 @@ def _linearized(f):
 
 
 def _exported(f):
-    return lambda p, x: jax.export.export(jax.jit(f), platforms=["cpu", "cuda", "tpu"])(p, x).call(p, x)
+    return lambda p, x: jax.export.export(jax.jit(f), platforms=["cpu", "cuda", "tpu"])(p, x).call(
+        p, x
+    )
 
 
 # Each maps a function of (params, inputs) to another.

@@ -57,7 +57,8 @@ def test_slope_is_finite_far_out(setting):
 
 
 @pytest.mark.parametrize(
-    "name", ["relu", "hard_sigmoid", "tanh", "softplus", "elu", "celu", "selu", "hard_swish", "identity"]
+    "name",
+    ["relu", "hard_sigmoid", "tanh", "softplus", "elu", "celu", "selu", "hard_swish", "identity"],
 )
 def test_bare_name_takes_the_constants_of_jax_nn(x64, name):
     assert_close(activations.get(name)(POINTS), getattr(jax.nn, name)(POINTS))
@@ -65,7 +66,16 @@ def test_bare_name_takes_the_constants_of_jax_nn(x64, name):
 
 @pytest.mark.parametrize(
     "setting",
-    ["linear", "relun", "hard_shrink", "soft_shrink", "threshold", "clamp", ("tanh", 1), ("gelu", 1)],
+    [
+        "linear",
+        "relun",
+        "hard_shrink",
+        "soft_shrink",
+        "threshold",
+        "clamp",
+        ("tanh", 1),
+        ("gelu", 1),
+    ],
 )
 def test_missing_or_surplus_constants_raise(setting):
     with pytest.raises(ValueError, match=r"activation '\w+' takes \d constants"):

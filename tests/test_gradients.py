@@ -63,7 +63,10 @@ CASES = {
     ),
     "gruCell": (formulas.gru_cell, rnn.gruCell, GRU_ARGUMENTS),
     "peephole_lstm": over_time(
-        formulas.peephole_lstm, rnn.LSTM(H, peepholes=True), layer_weights(4, "p_i", "p_f", "p_o"), 2
+        formulas.peephole_lstm,
+        rnn.LSTM(H, peepholes=True),
+        layer_weights(4, "p_i", "p_f", "p_o"),
+        2,
     ),
     "gru_reset_after": over_time(formulas.gru_reset_after, rnn.GRU(H), layer_weights(3, "b_n")),
     "gru_reset_before": over_time(

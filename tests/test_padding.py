@@ -71,7 +71,9 @@ def test_padding_affects_no_value_and_no_gradient(model):
     (d_params, d_xs, d_state), (new_state, ys) = clean
     alone = run(params, xs[:2, 1:2], rows(state, slice(1, 2)), None, 0)
     row = slice(1, 2)
-    assert_close(((d_params, d_xs[:2, row], rows(d_state, row)), (rows(new_state, row), ys[:2, row])), alone)
+    assert_close(
+        ((d_params, d_xs[:2, row], rows(d_state, row)), (rows(new_state, row), ys[:2, row])), alone
+    )
     assert_close(rows(new_state, 2), rows(state, 2))
     assert_zero((ys[~mask], d_xs[~mask], run(params, xs, state, lengths, 2)[0][:2]))
 
@@ -151,9 +153,13 @@ def test_reset_state_is_the_default_start_and_can_be_learned(model):
     reset = np.array([[0, 0], [0, 0], [1, 1], [0, 0]], bool)
 
     def by_hand(start):
-        return jnp.concatenate([rnn.apply(model, params, x, state=start)[1] for x in (xs[:2], xs[2:])])
+        return jnp.concatenate(
+            [rnn.apply(model, params, x, state=start)[1] for x in (xs[:2], xs[2:])]
+        )
 
-    found = with_gradient(lambda s: rnn.apply(model, params, xs, reset=reset, reset_state=s)[1], restart)
+    found = with_gradient(
+        lambda s: rnn.apply(model, params, xs, reset=reset, reset_state=s)[1], restart
+    )
     assert_close(found, with_gradient(by_hand, restart))
 
 
@@ -180,7 +186,9 @@ def test_token_ids_and_lengths_fix_the_time_axis():
     ids = np.arange(24).reshape(4, 2, 3) % 5
     params = random_params(model, ids)
     ys = rnn.apply(model, params, ids)[1]
-    assert_close(rnn.apply(model, params, np.moveaxis(ids, 0, 2), time_major=False)[1], np.moveaxis(ys, 0, 2))
+    assert_close(
+        rnn.apply(model, params, np.moveaxis(ids, 0, 2), time_major=False)[1], np.moveaxis(ys, 0, 2)
+    )
     words = rnn.Embedding(5, 3), params["0"]
     found = rnn.apply(*words, ids.swapaxes(0, 1), lengths=[4, 1], time_major=False)[1]
     assert_close(found, rnn.apply(*words, ids, lengths=[4, 1])[1].swapaxes(0, 1))
@@ -191,10 +199,14 @@ def test_lengths_and_mask_combine_with_and():
     params, xs, _ = prepared(model)
     lengths = [3, 4, 4, 2, 3]
     expected = rnn.apply(model, params, xs, mask=MASK & (np.arange(4)[:, None] < lengths))
-    assert_close(rnn.apply(model, params, xs.tolist(), mask=MASK.tolist(), lengths=lengths), expected)
+    assert_close(
+        rnn.apply(model, params, xs.tolist(), mask=MASK.tolist(), lengths=lengths), expected
+    )
 
 
-@pytest.mark.parametrize("lengths", [[-1, 2], [5, 2], [2.5, 2], [2], 2, [[2, 2]], [2**32 + 1, 2], [True, True]])
+@pytest.mark.parametrize(
+    "lengths", [[-1, 2], [5, 2], [2.5, 2], [2], 2, [[2, 2]], [2**32 + 1, 2], [True, True]]
+)
 def test_bad_lengths_raise(lengths):
     model = rnn.GRU(2)
     params, xs, state = prepared(model, (4, 2))
@@ -209,7 +221,12 @@ def test_bad_lengths_raise(lengths):
 
 @pytest.mark.parametrize(
     ("dtype", "lengths"),
-    [("int8", [-1, 127]), ("uint8", [0, 255]), ("uint32", [0, 2**32 - 1]), ("int64", [-(2**40), 2**32])],
+    [
+        ("int8", [-1, 127]),
+        ("uint8", [0, 255]),
+        ("uint32", [0, 2**32 - 1]),
+        ("int64", [-(2**40), 2**32]),
+    ],
 )
 def test_traced_lengths_are_clamped_and_never_wrap(dtype, lengths):
     mask = jax.jit(lambda lengths: rnn.sequence_mask(lengths, 300))(np.array(lengths, dtype))

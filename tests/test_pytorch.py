@@ -19,7 +19,9 @@ T, B, N, H = 6, 3, 4, 5
 
 def to_params(tensors, kind, suffix):
     """One direction of one layer, from PyTorch's parameters."""
-    w_x, w_h, b_x, b_h = (tensors[n + suffix] for n in ("weight_ih", "weight_hh", "bias_ih", "bias_hh"))
+    w_x, w_h, b_x, b_h = (
+        tensors[n + suffix] for n in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+    )
     params = {"w_x": w_x.T, "w_h": w_h.T, "b": b_x + b_h}
     if kind == "GRU":
         params |= {"b": b_x + b_h * np.repeat([1.0, 1.0, 0.0], H), "b_n": b_h[2 * H :]}
@@ -51,7 +53,11 @@ def test_matches_pytorch(kind, options, cell, depth, directions, lengths):
 
     their_xs, *their_starts = (torch.tensor(a, requires_grad=True) for a in (xs, *starts))
     packing = torch.nn.utils.rnn
-    fed = packing.pack_padded_sequence(their_xs, lengths, enforce_sorted=False) if lengths else their_xs
+    fed = (
+        packing.pack_padded_sequence(their_xs, lengths, enforce_sorted=False)
+        if lengths
+        else their_xs
+    )
     ys, ends = module(fed, tuple(their_starts) if kind == "LSTM" else their_starts[0])
     ys = packing.pad_packed_sequence(ys)[0] if lengths else ys
     ends = list(ends) if kind == "LSTM" else [ends]
@@ -63,7 +69,10 @@ def test_matches_pytorch(kind, options, cell, depth, directions, lengths):
         if directions == 1:
             return {str(k): make(k, f"_l{k}") for k in range(depth)}
         return {
-            str(k): {"forward": make(2 * k, f"_l{k}"), "backward": make(2 * k + 1, f"_l{k}_reverse")}
+            str(k): {
+                "forward": make(2 * k, f"_l{k}"),
+                "backward": make(2 * k + 1, f"_l{k}_reverse"),
+            }
             for k in range(depth)
         }
 

@@ -23,7 +23,9 @@ def mesh_of(axis_type):
 
 
 def placed(arguments, mesh):
-    return [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(arguments, SPECS, strict=True)]
+    return [
+        jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(arguments, SPECS, strict=True)
+    ]
 
 
 def automatic(transform, loss, arguments):

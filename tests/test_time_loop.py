@@ -40,7 +40,8 @@ def test_transforms_without_jit(name):
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize(
     "options",
-    [{"checkpoint_every": n} for n in (1, 3, 7, 50)] + [{"unroll": 3}, {"unroll": 2, "checkpoint_every": 5}],
+    [{"checkpoint_every": n} for n in (1, 3, 7, 50)]
+    + [{"unroll": 3}, {"unroll": 2, "checkpoint_every": 5}],
     ids=str,
 )
 def test_checkpoints_and_unrolling_change_nothing(options, reverse):
@@ -64,7 +65,9 @@ def test_reversed_run_stays_within_each_segment():
 
 def test_a_reset_at_a_masked_step_is_ignored():
     for reverse, expected in (False, [1, 0, 2]), (True, [2, 0, 1]):
-        _, ys = rnn.time_loop(add, 0.0, jnp.ones(3), mask=[1, 0, 1], reset=[0, 1, 0], reverse=reverse)
+        _, ys = rnn.time_loop(
+            add, 0.0, jnp.ones(3), mask=[1, 0, 1], reset=[0, 1, 0], reverse=reverse
+        )
         assert ys.tolist() == expected
 
 
@@ -72,9 +75,15 @@ def test_loop_with_no_input():
     def count(n, _):
         return n + 1, n
 
-    state, ys = rnn.time_loop(count, np.array([0, 10]), num_steps=3, lengths=[3, 1], time_major=False)
+    state, ys = rnn.time_loop(
+        count, np.array([0, 10]), num_steps=3, lengths=[3, 1], time_major=False
+    )
     assert (state.tolist(), ys.tolist()) == ([3, 11], [[0, 1, 2], [10, 0, 0]])
-    assert rnn.time_loop(count, jnp.zeros((2, 5)), num_steps=3, time_major=False)[1].shape == (2, 3, 5)
+    assert rnn.time_loop(count, jnp.zeros((2, 5)), num_steps=3, time_major=False)[1].shape == (
+        2,
+        3,
+        5,
+    )
     assert rnn.time_loop(count, 0, mask=[1, 0, 1])[0] == 2
 
 
@@ -87,8 +96,12 @@ def test_sampling_with_a_key_in_the_state():
 
         return loop(step, (KEY, jnp.ones((2, 3))))[1]
 
-    ours = with_gradient(lambda w: sample(w, lambda *a: rnn.time_loop(*a, num_steps=5)), normal(3, 3))
-    assert_close(ours, with_gradient(lambda w: sample(w, lambda *a: lax.scan(*a, length=5)), normal(3, 3)))
+    ours = with_gradient(
+        lambda w: sample(w, lambda *a: rnn.time_loop(*a, num_steps=5)), normal(3, 3)
+    )
+    assert_close(
+        ours, with_gradient(lambda w: sample(w, lambda *a: lax.scan(*a, length=5)), normal(3, 3))
+    )
 
 
 def test_batch_major_pytrees():
@@ -172,7 +185,11 @@ def test_masks_may_differ_under_vmap():
         (lambda h, x: ((h, h), x), {}, "step must return a state like the one it got"),
         (lambda h, x: (h[:1], x), {}, r"keep the shape and dtype of state.*\(2, 3\).*\(1, 3\)"),
         (lambda h, x: (h.astype("float16"), x), {}, "float64.*float16"),
-        (lambda h, x: (h, x.sum()), {"lengths": [1, 2]}, r"y must start with the batch axes \(2,\)"),
+        (
+            lambda h, x: (h, x.sum()),
+            {"lengths": [1, 2]},
+            r"y must start with the batch axes \(2,\)",
+        ),
         (lambda h, x: (h, x.sum()), {"time_major": False}, "y must start with 1 batch axes"),
         (add, {"state": jnp.zeros(3), "lengths": [1, 2]}, "state must start with the batch axes"),
         (add, {"xs": None}, "needs num_steps"),

@@ -67,7 +67,11 @@ def test_integer_data_is_converted():
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
 def test_results_keep_the_arguments_dtype(x64, dtype):
-    for function, arguments in (rnn.basicLSTMCell, LSTM), (rnn.gruCell, GRU), (rnn.gruCellFused, FUSED):
+    for function, arguments in (
+        (rnn.basicLSTMCell, LSTM),
+        (rnn.gruCell, GRU),
+        (rnn.gruCellFused, FUSED),
+    ):
         cast = {k: v if np.isscalar(v) else v.astype(dtype) for k, v in arguments.items()}
         assert all(result.dtype == dtype for result in function(**cast))
 

@@ -22,7 +22,10 @@ def build(workload: Workload) -> Runner | None:
         for k, directions in enumerate(workload.by_layer(params)):
             for suffix, p in zip((f"_l{k}", f"_l{k}_reverse"), directions, strict=False):
                 b_n = p.get("b_n", p["b"][:0])
-                tensors["weight_ih" + suffix], tensors["weight_hh" + suffix] = p["w_x"].T, p["w_h"].T
+                tensors["weight_ih" + suffix], tensors["weight_hh" + suffix] = (
+                    p["w_x"].T,
+                    p["w_h"].T,
+                )
                 tensors["bias_ih" + suffix] = p["b"]
                 tensors["bias_hh" + suffix] = np.pad(b_n, (len(p["b"]) - len(b_n), 0))
         return tensors

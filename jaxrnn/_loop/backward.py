@@ -40,7 +40,7 @@ def run_backward(
     weights, state, xs = loop.split(arguments)
     d_ys = {i - len(state): d for i, d in d_results.items() if i >= len(state)}
     backward = Backward(loop, target, active, weights, xs, d_ys)
-    forward = Forward(loop, target, weights, xs) if loop.checkpoint_every else None
+    forward = Forward(loop, target, weights, xs) if loop.settings.checkpoint_every else None
 
     def run_tile(tile: Tile, d: Cotangents) -> Cotangents:
         if forward is None:
@@ -55,7 +55,7 @@ def run_backward(
             for s in _among(weights, active)
         },
         {s: d_results.get(i, zeros_of(s.type)) for i, s in enumerate(state) if s in active},
-        _buffers(_among(program.x, active), loop.num_steps),
+        _buffers(_among(program.x, active), loop.settings.num_steps),
         _buffers(backward.active_sites, strategy.tile_size(loop, target)),
     )
     d = backward.walk.over_tiles(run_tile, d, xs)
@@ -74,7 +74,7 @@ class Backward:
         d_ys: dict[int, Array],
     ):
         self.program, self.weights, self.xs, self.d_ys = loop.program, weights, xs, d_ys
-        self.walk = Walk(loop, target, not loop.reverse)
+        self.walk = Walk(loop, target, not loop.settings.reverse)
         self.sites = [site for site in loop.sites if site.result in active]
         self.active_sites = [site.result for site in self.sites]
         # A taped result enters the step under a name of its own, which receives its cotangent.
@@ -86,7 +86,7 @@ class Backward:
         self.loop_weights, self.loop_xs = _among(weights, in_loop), _among(xs, in_loop)
 
     def _replay(self, site: Site, target: strategy.Target, active: set[Slot]) -> Op:
-        terms = [term for term in site.terms if term.is_recurrent and term.operand in active]
+        terms = [term for term in site.recurrent_terms if term.operand in active]
         linear = [products.for_transposing(term, self.weights, target) for term in terms]
         inputs = [self.taped[site.result], *(term.operand for term in terms)]
         return Op(lambda taped, *hs: [_as_if_computed(linear, taped, hs)], inputs, [site.result])
@@ -95,7 +95,9 @@ class Backward:
         self, tile: Tile, d: Cotangents, tape: Values, tape_start: Index = 0
     ) -> Cotangents:
         def step(offset: Array, d: Cotangents) -> Cotangents:
-            return self._step(tile.start + offset, offset, read(tape, tape_start + offset), d)
+            return self._step(
+                tile.start + offset, offset, self.walk.read(tape, tape_start + offset), d
+            )
 
         in_loop = d._replace(
             weights=_pick(d.weights, self.loop_weights), xs=_pick(d.xs, self.loop_xs)
@@ -105,9 +107,8 @@ class Backward:
         return self._after_tile(tile, Tile(0, tape_start, tile.size).of(tape), d)
 
     def _step(self, t: Index, offset: Array, recorded: Values, d: Cotangents) -> Cotangents:
-        known = (
-            self.weights | read(self.xs, t) | {self.taped.get(s, s): v for s, v in recorded.items()}
-        )
+        known = self.weights | self.walk.read(self.xs, t)
+        known |= {self.taped.get(slot, slot): value for slot, value in recorded.items()}
         new_state = dict(zip(self.program.state, self.program.new_state, strict=True))
         outputs = [*(new_state[slot] for slot in d.state), *(self.program.y[i] for i in self.d_ys)]
         varied = [*d.weights, *d.state, *d.xs, *(self.taped[slot] for slot in d.sites)]
@@ -123,28 +124,26 @@ class Backward:
 
     def _after_tile(self, tile: Tile, recorded: Values, d: Cotangents) -> Cotangents:
         """Adds what reaches the weights and the inputs through the sites."""
-        terms = [term for site in self.sites for term in site.terms]
-        late = [term.operand for term in terms if term.is_recurrent]
-        early = [term.operand for term in terms if not term.is_recurrent]
+        late = [term.operand for site in self.sites for term in site.recurrent_terms]
+        early = [term.operand for site in self.sites for term in site.input_terms]
         xs = tile.of(self.xs)
 
-        def site_results(weights: Values, x: Values, held_x: Values, recorded: Values) -> Values:
-            # The loop has dealt with all that lies behind a recurrent operand: hold those still.
-            operands = bind(
-                late, evaluate(self.program.ops, late, self.weights | held_x | recorded)
+        def each_step(slots: list[Slot], weights: Values, inputs: Values) -> Values:
+            compute = jax.vmap(
+                lambda v: evaluate(self.program.ops, slots, weights | v), axis_size=tile.size
             )
-            operands |= bind(early, evaluate(self.program.ops, early, weights | x))
-            return {
-                site.result: site.total(
-                    (term(operands[term.operand], weights[term.weight]) for term in site.terms),
-                    weights,
-                )
-                for site in self.sites
-            }
+            return bind(slots, compute(inputs))
 
-        def over_tile(weights: Values, varied_xs: Values) -> Values:
-            each_step = jax.vmap(site_results, (None, 0, 0, 0), axis_size=tile.size)
-            return each_step(self.weights | weights, xs | varied_xs, xs, recorded)
+        # The loop has dealt with all that lies behind a recurrent operand, so those hold still.
+        held = each_step(late, self.weights, xs | recorded)
+
+        def over_tile(varied_weights: Values, varied_xs: Values) -> Values:
+            weights = self.weights | varied_weights
+            operands = held | each_step(early, weights, xs | varied_xs)
+            return {
+                s.result: products.site_over_tile(s, operands, weights, self.walk.target)
+                for s in self.sites
+            }
 
         _, pull = jax.vjp(over_tile, _pick(self.weights, d.weights), _pick(xs, d.xs))
         d_weights, d_xs = pull(Tile(0, 0, tile.size).of(d.sites))

@@ -1,7 +1,7 @@
 """Traces a step, and gives the state the type that the step returns for it."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 from jax import lax
@@ -15,7 +15,7 @@ Step: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 class TracedStep(NamedTuple):
     jaxpr: ClosedJaxpr  # (*state, *x) -> (*state, *y)
     state: list[Array]
-    result_tree: jax.tree_util.PyTreeDef
+    result_tree: Any
 
 
 def trace_step(step: Step, state: PyTree, x: PyTree) -> TracedStep:

@@ -1,5 +1,7 @@
 """The forward pass: input products before each tile, and a tape of states and sites' results."""
 
+import functools
+import operator
 from typing import NamedTuple
 
 import jax
@@ -7,8 +9,8 @@ import jax
 from jaxrnn._loop import products, strategy
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.program import Kind, Op, Slot, Values, bind, evaluate
-from jaxrnn._loop.sites import Site, Term, replace_sites
-from jaxrnn._loop.tiles import Index, Tile, Walk, read, write
+from jaxrnn._loop.sites import Site, replace_sites
+from jaxrnn._loop.tiles import Index, Tile, Walk, blank_buffers, write
 from jaxrnn._types import Array, zeros_of
 
 
@@ -21,20 +23,20 @@ class Progress(NamedTuple):
 
 
 def run_forward(
-    loop: Loop, target: strategy.Target, *arguments: Array, record: bool
+    target: strategy.Target, *arguments: Array, loop: Loop, record: bool
 ) -> list[Array]:
     """Returns `(*state, *ys)`, followed by the tape if `record` is set."""
     weights, state, xs = loop.split(arguments)
     forward = Forward(loop, target, weights, xs)
 
     def run_tile(tile: Tile, progress: Progress) -> Progress:
-        if not (record and loop.checkpoint_every):
+        if not (record and loop.settings.checkpoint_every):
             return forward.run_tile(tile, progress, tape_start=tile.start)
         checkpoints = write(progress.tape, tile.number, progress.state)
         return forward.run_tile(tile, progress._replace(tape={}))._replace(tape=checkpoints)
 
     ys = [zeros_of(ys_type) for ys_type in loop.result_types[len(state) :]]
-    tape = {slot: zeros_of(tape_type) for slot, tape_type in loop.tape.items()} if record else {}
+    tape = blank_buffers(loop.tape, target) if record else {}
     state, ys, tape = forward.walk.over_tiles(run_tile, Progress(state, ys, tape), xs)
     return [*state.values(), *ys, *(tape[slot] for slot in loop.tape if record)]
 
@@ -42,47 +44,58 @@ def run_forward(
 class Forward:
     def __init__(self, loop: Loop, target: strategy.Target, weights: Values, xs: Values):
         self.program, self.weights, self.xs = loop.program, weights, xs
-        self.walk = Walk(loop, target, loop.reverse)
-        self.early_terms: dict[Slot, Term] = {}
-        self.ops = replace_sites(loop.program.ops, [self._arrange(s, target) for s in loop.sites])
+        self.walk = Walk(loop, target, loop.settings.reverse)
+        # A site that needs no state runs before the loop. So do the input terms of the others,
+        # unless they are joined to the recurrent ones.
+        self.early_sites = [s for s in loop.sites if not s.recurrent_terms]
+        late_sites = [s for s in loop.sites if s.recurrent_terms]
+        self.joined = [s for s in late_sites if strategy.joins_products(s, target)]
+        self.divided = [s for s in late_sites if s.input_terms and s not in self.joined]
+        self.begun = {s.result: Slot(s.result.type, Kind.INPUT) for s in self.divided}
+        replacements = [*map(self._joined, self.joined), *map(self._finishing, self.divided)]
+        self.ops = replace_sites(loop.program.ops, replacements)
 
-    def _arrange(self, site: Site, target: strategy.Target) -> Op:
-        """Decides which of the site's products run before the loop, and computes it from those."""
-        weights = self.weights
-        if strategy.joins_products(site, target):
-            product = products.joined(site.terms, weights)
-            operands = [term.operand for term in site.terms]
-            return Op(lambda *xs: [site.total([product(*xs)], weights)], operands, [site.result])
+    def _joined(self, site: Site) -> Op:
+        product = products.joined(site.terms, self.weights)
+        operands = [term.operand for term in site.terms]
+        return Op(lambda *xs: [site.total([product(*xs)], self.weights)], operands, [site.result])
 
-        late = [term for term in site.terms if term.is_recurrent]
-        early = {Slot(site.result.type, Kind.INPUT): t for t in site.terms if not t.is_recurrent}
-        self.early_terms |= early
+    def _finishing(self, site: Site) -> Op:
+        inputs = [self.begun[site.result], *(term.result for term in site.recurrent_terms)]
+        return Op(lambda *parts: [site.total(parts, self.weights)], inputs, [site.result])
 
-        def total(*inputs: Array) -> list[Array]:
-            computed = [
-                term(h, weights[term.weight]) for term, h in zip(late, inputs, strict=False)
-            ]
-            return [site.total([*computed, *inputs[len(late) :]], weights)]
+    def _before_loop(self, x: Values) -> Values:
+        """The early sites' results, and the sum of each divided site's input terms."""
 
-        return Op(total, [*(term.operand for term in late), *early], [site.result])
+        def total(slots: list[Slot]) -> Array:
+            return functools.reduce(
+                operator.add, evaluate(self.program.ops, slots, self.weights | x)
+            )
 
-    def _early_products(self, x: Values) -> Values:
-        results = [term.op.outputs[0] for term in self.early_terms.values()]
-        return bind(self.early_terms, evaluate(self.program.ops, results, self.weights | x))
+        early = {site.result: total([site.result]) for site in self.early_sites}
+        return early | {s.result: total([t.result for t in s.input_terms]) for s in self.divided}
 
     def run_tile(self, tile: Tile, progress: Progress, tape_start: Index = 0) -> Progress:
-        early = jax.vmap(self._early_products, axis_size=tile.size)(tile.of(self.xs))
-        slots = [*self.program.outputs, *progress.tape]
+        early = jax.vmap(self._before_loop, axis_size=tile.size)(tile.of(self.xs))
+        state, ys, tape = progress
+        early_tape = {s.result: tape[s.result] for s in self.early_sites if s.result in tape}
+        loop_tape = {slot: buffer for slot, buffer in tape.items() if slot not in early_tape}
+        slots = [*self.program.outputs, *loop_tape]
 
         def step(offset: Array, progress: Progress) -> Progress:
             state, ys, tape = progress
             t = tile.start + offset
-            known = self.weights | state | read(self.xs, t) | read(early, offset)
+            known = self.weights | state | self.walk.read(self.xs, t)
+            known |= {self.begun.get(s, s): v for s, v in self.walk.read(early, offset).items()}
             values = bind(slots, evaluate(self.ops, slots, known))
             return Progress(
-                bind(state, (values[slot] for slot in self.program.new_state)),
+                bind(self.program.state, (values[slot] for slot in self.program.new_state)),
                 write(ys, t, [values[slot] for slot in self.program.y]) if ys else [],
                 write(tape, tape_start + offset, {slot: values[slot] for slot in tape}),
             )
 
-        return self.walk.over_steps(step, progress, tile)
+        state, ys, loop_tape = self.walk.over_steps(step, Progress(state, ys, loop_tape), tile)
+        early_tape = Tile(0, tape_start, tile.size).write(
+            early_tape, {s: early[s] for s in early_tape}
+        )
+        return Progress(state, ys, loop_tape | early_tape)

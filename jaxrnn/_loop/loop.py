@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
-from jaxrnn._loop.plain import plain_scan
+from jaxrnn._loop.plain import Settings, plain_scan
 from jaxrnn._loop.program import Program, Slot, Values, bind, evaluate
 from jaxrnn._loop.sites import Site, find_sites
 from jaxrnn._types import Array, ArrayType, is_inexact, over_time
@@ -15,14 +16,10 @@ class Loop:
     """A function from the flat `(*weights, *state, *xs)` to the flat `(*state, *ys)`."""
 
     program: Program
-    num_steps: int
-    reverse: bool
-    checkpoint_every: int | None
-    unroll: int | None
-    masked: bool  # x[0] is a mask: where all of it is False, the state stays and y is zero
+    settings: Settings
 
     def __repr__(self) -> str:
-        return f"Loop(num_steps={self.num_steps}, ops={len(self.program.ops)})"
+        return f"Loop({len(self.program.ops)} operations, {self.settings})"
 
     @functools.cached_property
     def sites(self) -> list[Site]:
@@ -30,7 +27,7 @@ class Loop:
 
     @property
     def result_types(self) -> tuple[ArrayType, ...]:
-        ys = (over_time(slot.type, self.num_steps) for slot in self.program.y)
+        ys = (over_time(slot.type, self.settings.num_steps) for slot in self.program.y)
         return (*(slot.type for slot in self.program.state), *ys)
 
     @property
@@ -41,12 +38,13 @@ class Loop:
     @property
     def tape(self) -> dict[Slot, ArrayType]:
         """What the forward pass hands to the backward pass."""
-        if self.checkpoint_every is None:
-            return {slot: over_time(slot.type, self.num_steps) for slot in self.recorded}
-        num_checkpoints = -(-self.num_steps // self.checkpoint_every)
+        if self.settings.checkpoint_every is None:
+            return {slot: over_time(slot.type, self.settings.num_steps) for slot in self.recorded}
+        num_checkpoints = -(-self.settings.num_steps // self.settings.checkpoint_every)
         return {slot: over_time(slot.type, num_checkpoints) for slot in self.program.state}
 
-    def split(self, arguments: Sequence[Array]) -> tuple[Values, Values, Values]:
+    def split(self, arguments: Sequence[Any]) -> tuple[dict[Slot, Any], ...]:
+        """The weights, the state and the inputs, or anything that there is one of for each."""
         values = bind(self.program.inputs, arguments)
         weights, state, xs = (
             {slot: values[slot] for slot in group}
@@ -60,15 +58,7 @@ class Loop:
 
     def plain(self, *arguments: Array) -> list[Array]:
         weights, state, xs = self.split(arguments)
-        state, ys = plain_scan(
-            functools.partial(self.step, weights),
-            state,
-            xs,
-            num_steps=self.num_steps,
-            reverse=self.reverse,
-            checkpoint_every=self.checkpoint_every,
-            unroll=self.unroll,
-        )
+        state, ys = plain_scan(functools.partial(self.step, weights), state, xs, self.settings)
         return [*state.values(), *ys]
 
     def reached_by(self, perturbed: Iterable[Slot]) -> set[Slot]:

@@ -1,5 +1,7 @@
 """What the loop means: `lax.scan`, with optional checkpoints."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -8,16 +10,19 @@ from jaxrnn._loop.carry import Step
 from jaxrnn._types import PyTree
 
 
-def plain_scan(
-    step: Step,
-    state: PyTree,
-    xs: PyTree,
-    *,
-    num_steps: int,
-    reverse: bool,
-    checkpoint_every: int | None,
-    unroll: int | None,
-) -> tuple[PyTree, PyTree]:
+class Settings(NamedTuple):
+    num_steps: int
+    reverse: bool = False
+    checkpoint_every: int | None = None
+    unroll: int | None = None
+    masked: bool = (
+        False  # xs starts with a mask; where it is all False, the state stays and y is zero
+    )
+
+
+def plain_scan(step: Step, state: PyTree, xs: PyTree, settings: Settings) -> tuple[PyTree, PyTree]:
+    num_steps, reverse, checkpoint_every, unroll, _ = settings
+
     def run(state: PyTree, xs: PyTree, length: int) -> tuple[PyTree, PyTree]:
         return lax.scan(step, state, xs, length, reverse=reverse, unroll=unroll or 1)
 
@@ -26,7 +31,7 @@ def plain_scan(
     if jax.export.is_symbolic_dim(num_steps):
         # No chunk size suits every length, but a checkpoint on each step does.
         step = jax.checkpoint(step, prevent_cse=False)
-        return run(state, xs, num_steps)
+        return run(state, xs, settings.num_steps)
 
     size = min(checkpoint_every, num_steps)
     num_chunks, rest = divmod(num_steps, size)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
 from jaxrnn._loop import strategy
 from jaxrnn._loop.program import Values
-from jaxrnn._loop.sites import Term
+from jaxrnn._loop.sites import Site, Term
 from jaxrnn._types import Array
 
 
@@ -34,6 +35,20 @@ def for_transposing(term: Term, weights: Values, target: strategy.Target) -> Par
     return Partial(lambda transposed, operand: _dot(term, operand, transposed, -1, 1), matrix.T)
 
 
+def site_over_tile(site: Site, operands: Values, weights: Values, target: strategy.Target) -> Array:
+    """The site's result at every step of a tile, written so that JAX's transpose of it is fast."""
+
+    def product(term: Term) -> Array:
+        operand, weight = operands[term.operand], weights[term.weight]
+        if not (target.lone_cpu and strategy.is_matrix_product(term)):
+            return jax.vmap(term, (0, None))(operand, weight)
+        # Summing over steps and rows as two axes would make XLA transpose the whole cotangent.
+        rows = _dot(term, lax.collapse(operand, 0, -1), _as_matrix(term, weights), 1, 0)
+        return rows.reshape(len(operand), *term.result.type.shape)
+
+    return jax.vmap(site.total, (0, None))([product(term) for term in site.terms], weights)
+
+
 def _as_matrix(term: Term, weights: Values) -> Array:
     """The weight as `[inputs, outputs]`."""
     assert term.op.eqn is not None
@@ -48,5 +63,5 @@ def _dot(term: Term, left: Array, right: Array, left_axis: int, right_axis: int)
         right,
         (((left_axis % left.ndim,), (right_axis,)), ((), ())),
         precision=term.op.eqn.params["precision"],
-        preferred_element_type=term.op.outputs[0].type.dtype,
+        preferred_element_type=term.result.type.dtype,
     )

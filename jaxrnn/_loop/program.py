@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, primitives
 
@@ -126,7 +127,7 @@ def _append_ops(
     def read(atom: Any) -> Slot:
         if not isinstance(atom, Literal):
             return slots[atom]
-        if atom.aval.shape:
+        if np.ndim(atom.val):
             return constant(atom.val)
         slot = Slot(atom.aval, Kind.LITERAL)
         ops.append(Op(lambda: [atom.val], (), [slot]))

@@ -26,8 +26,8 @@ class Term:
     weight: Slot
 
     @property
-    def is_recurrent(self) -> bool:
-        return self.operand.kind == Kind.RECURRENT
+    def result(self) -> Slot:
+        return self.op.outputs[0]
 
     def __call__(self, operand: Array, weight: Array) -> Array:
         return self.op.run(*(weight if s is self.weight else operand for s in self.op.inputs))[0]
@@ -40,6 +40,14 @@ class Site:
     result: Slot
     terms: tuple[Term, ...]
     biases: tuple[Slot, ...] = ()
+
+    @property
+    def recurrent_terms(self) -> list[Term]:
+        return [term for term in self.terms if term.operand.kind == Kind.RECURRENT]
+
+    @property
+    def input_terms(self) -> list[Term]:
+        return [term for term in self.terms if term.operand.kind == Kind.INPUT]
 
     def total(self, products: Iterable[Array], weights: Values) -> Array:
         result, *others = *products, *(weights[bias] for bias in self.biases)
@@ -76,7 +84,7 @@ def find_sites(program: Program) -> list[Site]:
     for op in reversed(program.ops):
         if read.intersection(op.outputs):
             site = sites.get(op.outputs[0])
-            read.update([t.operand for t in site.terms if t.is_recurrent] if site else op.inputs)
+            read.update([t.operand for t in site.recurrent_terms] if site else op.inputs)
     return [site for result, site in sites.items() if result in read]
 
 

@@ -1,10 +1,10 @@
 """Every choice that affects speed and not results, each with its reason."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable
 
-import jax
 from jax import lax
 
 from jaxrnn._loop.loop import Loop
@@ -23,19 +23,22 @@ class Target:
 
     lone_cpu: bool  # one CPU device, as opposed to an accelerator or a sharded computation
     vmapped: bool = False  # the loop's shapes lack a mapped axis, so they understate its work
+    exported: bool = False  # another version of XLA may compile it
 
 
 def tile_size(loop: Loop, target: Target) -> int:
     """How many steps share one input product and one product for the weights' gradients."""
-    if loop.checkpoint_every is not None:
-        return min(loop.checkpoint_every, loop.num_steps)
+    if loop.settings.checkpoint_every is not None:
+        return min(loop.settings.checkpoint_every, loop.settings.num_steps)
     step_bytes = _size(site.result for site in loop.sites)
     weight_bytes = _size(term.weight for site in loop.sites for term in site.terms)
     # Each tile passes over the weights' gradients, which must be a small part of its work.
     budget = max(_CPU_TILE_BYTES if target.lone_cpu else _DEVICE_TILE_BYTES, 2 * weight_bytes)
-    longest = min(max(budget // max(step_bytes, 1), 1), loop.num_steps)
+    longest = min(max(budget // max(step_bytes, 1), 1), loop.settings.num_steps)
     # A shorter last tile is compiled separately, so a divisor is worth a less exact size.
-    divisors = (size for size in range(longest, longest // 2, -1) if loop.num_steps % size == 0)
+    divisors = (
+        size for size in range(longest, longest // 2, -1) if loop.settings.num_steps % size == 0
+    )
     return next(divisors, longest)
 
 
@@ -45,7 +48,7 @@ def skips_padding(loop: Loop, target: Target) -> bool:
     The trip count then depends on the mask. An accelerator would wait for the host to read it, and
     shards would have to agree on it.
     """
-    return loop.masked and target.lone_cpu
+    return loop.settings.masked and target.lone_cpu
 
 
 def joins_products(site: Site, target: Target) -> bool:
@@ -54,7 +57,7 @@ def joins_products(site: Site, target: Target) -> bool:
     On a CPU, one product is cheaper than two and a trip through memory, unless every step must then
     fetch the extra weights from beyond the cache for the sake of a few rows.
     """
-    recurrent = [term for term in site.terms if term.is_recurrent]
+    recurrent = site.recurrent_terms
     if not (target.lone_cpu and recurrent and all(map(is_matrix_product, site.terms))):
         return False
     if len({_product_settings(term) for term in site.terms}) > 1:
@@ -87,16 +90,34 @@ def is_matrix_product(term: Term) -> bool:
     )
 
 
-def compiles_as_one_kernel(loop: Loop, target: Target) -> bool:
+def block_edges(loop: Loop, target: Target, slot: Slot) -> list[int]:
+    """Where the step cuts a value's last axis, as into gates, if each block should be read alone.
+
+    XLA's CPU backend fuses a read at a computed index into the arithmetic that uses it. If that
+    arithmetic takes several blocks of one read, it is not vectorised and takes five times as long.
+    """
+    if not target.lone_cpu or slot.type.ndim == 0:
+        return []
+    edges = {0, slot.type.shape[-1]}
+    for op in loop.program.ops:
+        if op.eqn and slot in op.inputs:
+            params = op.eqn.params
+            if op.primitive is lax.split_p and params["axis"] == slot.type.ndim - 1:
+                edges.update(itertools.accumulate(map(int, params["sizes"])))
+            elif op.primitive is lax.slice_p:
+                edges.update((params["start_indices"][-1], params["limit_indices"][-1]))
+    return sorted(edges)
+
+
+def tries_one_kernel(loop: Loop, target: Target) -> bool:
     """Whether to have XLA compile a tile's steps to one function, instead of a call per operation.
 
-    For a single small row, the calls cost more than the arithmetic. From jaxlib 0.11 on, XLA makes
-    this choice itself. Such a function cannot call XLA's libraries, so only operations that never
-    do are allowed: elementwise ones, and products with one row.
+    For one row and weights in the cache, the calls cost more than the arithmetic.
     """
-    if not target.lone_cpu or target.vmapped or jax.__version_info__ >= (0, 11):
-        return False
-    return False
+    terms = [term for site in loop.sites for term in site.recurrent_terms]
+    is_small = _size(term.weight for term in terms) <= _CORE_CACHE_BYTES
+    has_one_row = all(term.operand.type.size <= max(term.weight.type.shape) for term in terms)
+    return target.lone_cpu and not (target.vmapped or target.exported) and is_small and has_one_row
 
 
 def _product_settings(term: Term) -> tuple[object, ...]:

@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxrnn._loop import strategy
 from jaxrnn._loop.loop import Loop
-from jaxrnn._loop.program import Values
-from jaxrnn._types import Array, PyTree
+from jaxrnn._loop.one_kernel import as_one_kernel
+from jaxrnn._loop.program import Slot, Values
+from jaxrnn._types import Array, ArrayType, PyTree, is_inexact, zeros_of
 
 Carry = TypeVar("Carry")
 Index = int | Array
@@ -39,6 +40,17 @@ def read(buffers: PyTree, index: Index) -> PyTree:
     return jax.tree.map(lambda buffer: take(buffer, index), buffers)
 
 
+def blank_buffers(types: dict[Slot, ArrayType], target: strategy.Target) -> Values:
+    """Buffers whose contents are never read before they are written."""
+    if not target.lone_cpu:
+        return {slot: zeros_of(array_type) for slot, array_type in types.items()}
+    # XLA's CPU backend would fill equal buffers once and copy them, which takes twice as long.
+    return {
+        slot: zeros_of(t) + i + 1 if is_inexact(t) else zeros_of(t)
+        for i, (slot, t) in enumerate(types.items())
+    }
+
+
 def write(buffers: PyTree, index: Index, values: PyTree) -> PyTree:
     put = functools.partial(lax.dynamic_update_index_in_dim, allow_negative_indices=False)
     return jax.tree.map(lambda buffer, value: put(buffer, value, index, 0), buffers, values)
@@ -54,7 +66,7 @@ class Walk:
 
     def over_tiles(self, body: Callable[[Tile, Carry], Carry], carry: Carry, xs: Values) -> Carry:
         size = strategy.tile_size(self.loop, self.target)
-        num_whole, rest = divmod(self.loop.num_steps, size)
+        num_whole, rest = divmod(self.loop.settings.num_steps, size)
         first: Index = 0
         stop: Index = num_whole
         if num_whole > 1 and strategy.skips_padding(self.loop, self.target):
@@ -81,16 +93,35 @@ class Walk:
     def over_steps(self, body: Callable[[Array, Carry], Carry], carry: Carry, tile: Tile) -> Carry:
         """Calls `body` with each step's offset into the tile."""
 
+        def one_step(count: Array, carry: Carry) -> Carry:
+            return body(tile.size - 1 - count if self.reverse else count, carry)
+
         def run(carry: Carry) -> Carry:
-            def one_step(count: Array, carry: Carry) -> Carry:
-                return body(tile.size - 1 - count if self.reverse else count, carry)
+            return lax.fori_loop(
+                0, tile.size, one_step, carry, unroll=self.loop.settings.unroll or 1
+            )
 
-            return lax.fori_loop(0, tile.size, one_step, carry, unroll=self.loop.unroll or 1)
-
-        if strategy.compiles_as_one_kernel(self.loop, self.target):
-            carry = jax.jit(run)(carry)
-            return set_xla_metadata(carry, xla_cpu_small_call="true", inlineable="false")
+        if strategy.tries_one_kernel(self.loop, self.target):
+            return as_one_kernel(run, carry)
         return run(carry)
+
+    def read(self, buffers: Values, index: Index) -> Values:
+        """One step of each buffer, read in the blocks that the step will cut it into."""
+
+        def block(buffer: Array, start: int, stop: int) -> Array:
+            corner = [jnp.full_like(index, at) for at in (*[0] * (buffer.ndim - 2), start)]
+            shape = 1, *buffer.shape[1:-1], stop - start
+            return lax.dynamic_slice(buffer, [index, *corner], shape, allow_negative_indices=False)[
+                0
+            ]
+
+        def in_blocks(slot: Slot, buffer: Array) -> Array:
+            edges = strategy.block_edges(self.loop, self.target, slot)
+            if len(edges) <= 2:
+                return read(buffer, index)
+            return jnp.concatenate([block(buffer, *pair) for pair in itertools.pairwise(edges)], -1)
+
+        return {slot: in_blocks(slot, buffer) for slot, buffer in buffers.items()}
 
 
 @jax.custom_batching.custom_vmap

@@ -6,7 +6,6 @@ import numbers
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from jaxrnn import activations

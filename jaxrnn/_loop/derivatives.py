@@ -1,0 +1,171 @@
+"""Gives the loop a tuned gradient without taking away any other derivative.
+
+`jax.custom_vjp` would forbid forward mode. Instead, the loop's `jvp` is a forward pass that records
+a tape, followed by a linear primitive:
+
+    tangent_p   evaluated, it is the plain loop's `jvp`; transposed, it is the tuned backward pass
+    pass_p      a tuned forward or backward pass; differentiated again, it is its plain twin
+
+So a first gradient is tuned, and everything else is what JAX derives from `lax.scan`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import ad, batching
+
+from jaxrnn._loop.backward import run_backward
+from jaxrnn._loop.forward import run_forward
+from jaxrnn._loop.loop import Loop
+from jaxrnn._loop.lowering import Flat, late_primitive
+from jaxrnn._loop.program import bind
+from jaxrnn._loop.strategy import Target
+from jaxrnn._types import Array, ArrayType, is_inexact, zeros_of
+
+
+def loop_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, loop: Loop, types: Any) -> Any:
+    fast = functools.partial(run_forward, loop=loop, record=True)
+    results = pass_p.bind(
+        *primals, fast=fast, plain=loop.plain, types=(*types, *loop.tape.values())
+    )
+    results, tape = results[: len(types)], results[len(types) :]
+
+    given = _nonzero(tangents)
+    active = loop.reached_by(loop.program.inputs[i] for i in given)
+    moved = [i for i, slot in enumerate(loop.program.state + loop.program.y) if slot in active]
+    linear = _Linear(loop, tuple(given), tuple(moved))
+    moved_types = tuple(types[i].to_tangent_aval() for i in moved)
+    found = tangent_p.bind(*primals, *tape, *given.values(), linear=linear, types=moved_types)
+    return results, _with_zeros(dict(zip(moved, found, strict=True)), types)
+
+
+def loop_transpose(cotangents: Sequence[Any], *arguments: Any, loop: Loop, types: Any) -> Any:
+    """For a loop that is itself linear, as in `jax.linear_transpose`."""
+    linear = [i for i, argument in enumerate(arguments) if ad.is_undefined_primal(argument)]
+    examples = [zeros_of(arguments[i].aval) for i in linear]
+    _, pull = jax.vjp(_varying(loop.plain, arguments, linear), *examples)
+    found = dict(zip(linear, pull(list(map(ad.instantiate_zeros, cotangents))), strict=True))
+    return [found.get(i) for i in range(len(arguments))]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Linear:
+    """The loop's linear part, or its transpose: functions of `(*primals, *tape, *derivatives)`."""
+
+    loop: Loop
+    perturbed: tuple[int, ...]  # the loop's arguments that have a derivative
+    moved: tuple[int, ...]  # the results that have one
+
+    def split(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        num_primals = len(self.loop.program.inputs)
+        num_known = num_primals + len(self.loop.tape)
+        flat = list(arguments)
+        return flat[:num_primals], flat[num_primals:num_known], flat[num_known:]
+
+    def _plain_part(self, primals: list[Array]) -> tuple[Flat, list[Array]]:
+        varied = _varying(self.loop.plain, primals, self.perturbed)
+        inputs = [primals[i] for i in self.perturbed]
+        return lambda *xs: [y for i, y in enumerate(varied(*xs)) if i in self.moved], inputs
+
+    def push(self, *arguments: Array) -> list[Array]:
+        primals, _, tangents = self.split(arguments)
+        return jax.jvp(*self._plain_part(primals), tangents)[1]
+
+    def pull(self, *arguments: Array) -> list[Array]:
+        primals, _, cotangents = self.split(arguments)
+        function, inputs = self._plain_part(primals)
+        return list(jax.vjp(function, *inputs)[1](cotangents))
+
+    def tuned_pull(self, target: Target, *arguments: Array) -> list[Array]:
+        primals, tape, cotangents = self.split(arguments)
+        perturbed = [self.loop.program.inputs[i] for i in self.perturbed]
+        d_results = dict(zip(self.moved, cotangents, strict=True))
+        return run_backward(
+            self.loop, target, perturbed, primals, bind(self.loop.tape, tape), d_results
+        )
+
+
+def _tangent_batch(arguments: Any, axes: Any, *, linear: _Linear, types: Any) -> Any:
+    return jax.vmap(linear.push, tuple(axes))(*arguments), [0] * len(types)
+
+
+def _tangent_jvp(primals: Any, tangents: Any, *, linear: _Linear, types: Any) -> Any:
+    return _jvp(linear.push, primals, _nonzero(tangents))
+
+
+def _tangent_transpose(cotangents: Any, *arguments: Any, linear: _Linear, types: Any) -> Any:
+    primals, tape, tangents = linear.split(arguments)
+    given = _nonzero(cotangents)
+    linear = dataclasses.replace(linear, moved=tuple(linear.moved[i] for i in given))
+    found = pass_p.bind(
+        *(*primals, *tape, *given.values()),
+        fast=linear.tuned_pull,
+        plain=linear.pull,
+        types=tuple(jax.typeof(primals[i]).to_tangent_aval() for i in linear.perturbed),
+    )
+    wanted = [
+        d if ad.is_undefined_primal(t) else None for d, t in zip(found, tangents, strict=True)
+    ]
+    return [None] * (len(primals) + len(tape)) + wanted
+
+
+tangent_p = late_primitive(
+    "time_loop_tangent", lambda _, *arguments, linear: linear.push(*arguments)
+)
+batching.primitive_batchers[tangent_p] = _tangent_batch
+ad.primitive_jvps[tangent_p] = _tangent_jvp
+ad.primitive_transposes[tangent_p] = _tangent_transpose
+
+
+def _pass_batch(arguments: Any, axes: Any, *, fast: Flat, plain: Flat, types: Any) -> Any:
+    def mapped(target: Target, *arguments: Array) -> Sequence[Array]:
+        target = dataclasses.replace(target, vmapped=True)
+        return jax.vmap(functools.partial(fast, target), tuple(axes))(*arguments)
+
+    blank = jax.vmap(lambda *_: [zeros_of(t) for t in types], tuple(axes))
+    types = tuple(jax.make_jaxpr(blank)(*arguments).out_avals)
+    results = pass_p.bind(*arguments, fast=mapped, plain=jax.vmap(plain, tuple(axes)), types=types)
+    return results, [0] * len(types)
+
+
+def _pass_jvp(primals: Any, tangents: Any, *, fast: Flat, plain: Flat, types: Any) -> Any:
+    # `plain` gives the results of `fast` less the tape, which is only a cache and has no derivative.
+    results, found = _jvp(plain, primals, _nonzero(tangents))
+    tape = pass_p.bind(*primals, fast=fast, plain=plain, types=types)[len(results) :]
+    return [*results, *tape], _with_zeros(dict(enumerate(found)), types)
+
+
+pass_p = late_primitive(
+    "time_loop_pass", lambda target, *arguments, fast, plain: fast(target, *arguments)
+)
+batching.primitive_batchers[pass_p] = _pass_batch
+ad.primitive_jvps[pass_p] = _pass_jvp
+
+
+def _varying(function: Flat, arguments: Sequence[Array], positions: Sequence[int]) -> Flat:
+    """`function` of the arguments at `positions`, with the others held at their values."""
+
+    def of_positions(*values: Array) -> Sequence[Array]:
+        replaced = dict(zip(positions, values, strict=True))
+        return function(*(replaced.get(i, argument) for i, argument in enumerate(arguments)))
+
+    return of_positions
+
+
+def _jvp(function: Flat, primals: Sequence[Array], tangents: dict[int, Array]) -> Any:
+    varied = _varying(function, primals, list(tangents))
+    return jax.jvp(varied, [primals[i] for i in tangents], list(tangents.values()))
+
+
+def _nonzero(derivatives: Sequence[Any]) -> dict[int, Array]:
+    return {i: d for i, d in enumerate(derivatives) if not isinstance(d, ad.Zero)}
+
+
+def _with_zeros(tangents: dict[int, Array], types: Sequence[ArrayType]) -> list[Any]:
+    return [
+        tangents[i] if i in tangents and is_inexact(t) else ad.Zero(t.to_tangent_aval())
+        for i, t in enumerate(types)
+    ]

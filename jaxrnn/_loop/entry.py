@@ -1,0 +1,72 @@
+"""The way in: decides whether a loop can be tuned, and makes it one primitive."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
+from jax.interpreters import ad, batching
+
+from jaxrnn._loop.carry import Step, trace_step
+from jaxrnn._loop.derivatives import loop_jvp, loop_transpose
+from jaxrnn._loop.forward import run_forward
+from jaxrnn._loop.loop import Loop
+from jaxrnn._loop.lowering import late_primitive
+from jaxrnn._loop.plain import Settings, plain_scan
+from jaxrnn._loop.program import to_program
+from jaxrnn._types import Array, PyTree, blank_step, over_time, zeros_of
+
+
+def scan(step: Step, state: PyTree, xs: PyTree, settings: Settings) -> tuple[PyTree, PyTree]:
+    """`lax.scan`, tuned."""
+    if jax.config.values["jax_disable_jit"] and settings.num_steps != 0:
+        # Someone wants to see the step's values, so nothing may trace it.
+        return plain_scan(step, state, xs, settings._replace(checkpoint_every=None))
+
+    jaxpr, state, result_tree = trace_step(step, state, blank_step(xs))
+    xs = jax.tree.leaves(xs)
+
+    def traced_step(state: list[Array], x: list[Array]) -> tuple[list[Array], list[Array]]:
+        results = jaxpr_as_fun(jaxpr)(*state, *x)
+        return results[: len(state)], results[len(state) :]
+
+    if settings.num_steps == 0:
+        ys = [zeros_of(over_time(y_type, 0)) for y_type in jaxpr.out_avals[len(state) :]]
+    elif settings.num_steps == 1:
+        state, y = traced_step(state, [x[0] for x in xs])
+        ys = [jnp.expand_dims(leaf, 0) for leaf in y]
+    elif jaxpr.effects or _has_symbolic_shapes(settings.num_steps, *state, *xs, *jaxpr.consts):
+        # Effects must happen once and in order, and a strategy needs sizes.
+        state, ys = plain_scan(traced_step, state, xs, settings)
+    else:
+        program, weights = to_program(jaxpr, len(state))
+        loop = Loop(program, settings)
+        results = loop_p.bind(*weights, *state, *xs, loop=loop, types=loop.result_types)
+        state, ys = results[: len(state)], results[len(state) :]
+    return jax.tree.unflatten(result_tree, [*state, *ys])
+
+
+def _has_symbolic_shapes(num_steps: int, *arrays: Array) -> bool:
+    sizes = [num_steps, *(size for array in arrays for size in jax.typeof(array).shape)]
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def _loop_batch(arguments: Sequence[Array], axes: Sequence[Any], *, loop: Loop, types: Any) -> Any:
+    """Maps the step, so that a mapped batch gets the same products as one written out."""
+    weights, state, xs = loop.split(arguments)
+    weight_axes, state_axes, xs_axes = loop.split(axes)
+    xs = {s: x if xs_axes[s] is None else jnp.moveaxis(x, xs_axes[s], 1) for s, x in xs.items()}
+    x_axes = {slot: None if axis is None else 0 for slot, axis in xs_axes.items()}
+    # Whatever is mapped reaches the state sooner or later.
+    state = jax.vmap(lambda state, _: state, (state_axes, list(axes)))(state, list(arguments))
+    step = functools.partial(jax.vmap(loop.step, (weight_axes, 0, x_axes)), weights)
+    state, ys = scan(step, state, xs, loop.settings)
+    return [*state.values(), *ys], [0] * len(state) + [1] * len(ys)
+
+
+loop_p = late_primitive("time_loop", functools.partial(run_forward, record=False))
+batching.primitive_batchers[loop_p] = _loop_batch
+ad.primitive_jvps[loop_p] = loop_jvp
+ad.primitive_transposes[loop_p] = loop_transpose

@@ -1,0 +1,142 @@
+"""What is traced, what is lowered, and what the compiled loop holds."""
+
+import dataclasses
+import pathlib
+import re
+import subprocess
+import sys
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from support import KEY, MODELS, WIDTH, assert_close, each, normal, random_params
+
+import jaxrnn as rnn
+
+
+def shaped(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def lowered_gradient(model, xs, **options):
+    params = jax.eval_shape(rnn.init, model, KEY, xs)
+    gradient = jax.grad(lambda p, xs: (rnn.apply(model, p, xs, **options)[1] ** 2).sum())
+    return jax.jit(gradient).lower(params, xs)
+
+
+def test_outside_jit_equal_models_and_shapes_are_traced_once():
+    traces = []
+
+    @dataclasses.dataclass(frozen=True)
+    class Counted(rnn.GRU):
+        def step(self, *arguments):
+            traces.append(1)
+            return super().step(*arguments)
+
+    params = random_params(Counted(2), normal(4, 2, WIDTH))
+    for seed in range(3):
+        xs = normal(4, 2, WIDTH, seed=seed)
+        state, _ = rnn.apply(Counted(2), params, xs, lengths=[seed, 4], key=jax.random.key(seed))
+        rnn.step(Counted(2), params, state, xs[0])
+    assert len(traces) == 2
+
+
+def test_a_training_step_with_carried_state_is_traced_once():
+    chex.clear_trace_counter()
+
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def train(model, params, state, xs):
+        def loss(params):
+            new_state, ys = rnn.apply(model, params, xs, state=state)
+            return ys.sum(), new_state
+
+        gradients, state = jax.grad(loss, has_aux=True)(params)
+        return optax.apply_updates(params, gradients), state
+
+    xs = normal(4, 2, WIDTH)
+    first = params = rnn.init(MODELS["stack"], KEY, xs)
+    state = rnn.initial_state(MODELS["stack"], params, xs[0])
+    for _ in range(3):
+        params, state = train(dataclasses.replace(MODELS["stack"]), params, state, xs)
+    chex.assert_trees_all_equal_shapes_and_dtypes(params, first)
+
+
+@each("model", MODELS)
+def test_a_training_step_lowers_for_cuda_and_tpu(model):
+    xs, optimizer = normal(6, 1, WIDTH), optax.sgd(1e-3, momentum=0.9)
+    params = random_params(model, xs)
+
+    def train(params, opt_state, xs, lengths, key):
+        gradients = jax.grad(lambda p: rnn.apply(model, p, xs, lengths=lengths, key=key)[1].sum())
+        updates, opt_state = optimizer.update(gradients(params), opt_state)
+        return optax.apply_updates(params, updates), opt_state
+
+    export = jax.export.export(jax.jit(train), platforms=["cuda", "tpu"])
+    exported = export(params, optimizer.init(params), xs, np.array([4]), KEY)
+    assert exported.platforms == ("cuda", "tpu")
+    assert "xla_cpu" not in exported.mlir_module()
+
+
+@pytest.mark.parametrize("checkpoint_every", [None, 2])
+def test_export_with_symbolic_steps_and_batch(checkpoint_every):
+    model = MODELS["two_bidirectional"]
+    xs, lengths, reset = normal(5, 3, WIDTH), np.array([5, 2, 0], np.int32), normal(5, 3) > 0.5
+    params = random_params(model, xs)
+
+    def gradient(xs, lengths, reset):
+        options = {"lengths": lengths, "reset": reset, "checkpoint_every": checkpoint_every}
+        return jax.value_and_grad(lambda p: rnn.apply(model, p, xs, **options)[1].sum())(params)
+
+    specs = jax.export.symbolic_args_specs((xs, lengths, reset), ("t, b, _", "b", "t, b"))
+    exported = jax.export.export(jax.jit(gradient))(*specs)
+    assert_close(exported.call(xs, lengths, reset), gradient(xs, lengths, reset))
+
+
+@pytest.mark.parametrize("checkpoint_every", [None, 7])
+def test_program_size_does_not_follow_the_number_of_steps(checkpoint_every):
+    short, long = (
+        lowered_gradient(rnn.LSTM(8), shaped(t, 4, 8), checkpoint_every=checkpoint_every).as_text()
+        for t in (10, 100_003)
+    )
+    assert long.count("\n") < 2.5 * short.count("\n")
+
+
+@pytest.mark.parametrize("model", [rnn.LSTM(16), rnn.GRU(16), rnn.GRU(16, reset_after=False)])
+def test_weight_gradients_are_products_over_all_steps(model):
+    program = lowered_gradient(model, shaped(10, 7, 5)).as_text()
+    summed_over_first_axis = re.findall(
+        r"contracting_dims = \[0\] x \[0\].*?\(tensor<(\d+)x", program
+    )
+    assert set(summed_over_first_axis) == {"70"}
+
+
+def test_memory_is_a_few_vectors_a_step_and_less_with_checkpoints():
+    def vectors_per_step(num_steps, **options):
+        compiled = lowered_gradient(rnn.LSTM(64), shaped(num_steps, 32, 64), **options).compile()
+        return compiled.memory_analysis().temp_size_in_bytes / (num_steps * 32 * 64 * 4)
+
+    assert vectors_per_step(4096) < 8.5  # four gates, h, c, the output and its cotangent
+    assert vectors_per_step(4096, checkpoint_every=64) < 2.5
+    assert vectors_per_step(4099, checkpoint_every=64) < 2.5
+
+
+def test_import_starts_no_backend_and_changes_no_setting():
+    script = """
+import jax
+before = dict(jax.config.values)
+import jaxrnn
+assert all(jax.config.values[name] == value for name, value in before.items())
+jax.config.update("jax_num_cpu_devices", 2)  # refused once a backend has started
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_source_uses_no_private_jax_and_writes_no_derivative_rule_by_hand():
+    """Rule 10. The one custom rule hands each product to `jax.jvp`."""
+    sources = {p.name: p.read_text() for p in pathlib.Path(rnn.__file__).parent.rglob("*.py")}
+    assert not [name for name, text in sources.items() if re.search(r"jax\._src|\.defvjp", text)]
+    assert [name for name, text in sources.items() if ".defjvp" in text] == ["backward.py"]

@@ -1,0 +1,85 @@
+"""The examples, run as a user runs them, from another folder."""
+
+import json
+import pathlib
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+EXAMPLES = pathlib.Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(example, *arguments, content=None):
+        if content is not None:
+            (tmp_path / "data").write_bytes(
+                content if isinstance(content, bytes) else content.encode()
+            )
+        command = [sys.executable, "-X", "utf8", EXAMPLES / example, *arguments]
+        return subprocess.run(
+            command, cwd=tmp_path, capture_output=True, encoding="utf-8", check=False
+        )
+
+    return run
+
+
+def test_char_lm_beats_the_bigram_baseline_on_its_default_text(run):
+    result = run("char_lm.py", "--updates", "80")
+    ours, baseline = map(float, re.findall(r"\d\.\d+", result.stdout.splitlines()[-1]))
+    assert ours < baseline - 0.2
+
+
+def test_char_lm_reads_a_windows_file_like_a_clean_one(run):
+    text = "Größe und Maß,\nzwölf Bären.\n" * 80
+    clean = run("char_lm.py", "data", "--updates", "2", content=text)
+    windows = text.replace("\n", "\r\n").encode("utf-8-sig")
+    assert "bits per character" in clean.stdout
+    assert run("char_lm.py", "data", "--updates", "2", content=windows).stdout == clean.stdout
+
+
+def chorales(**changes):
+    rng = np.random.default_rng(0)
+
+    def scale():
+        return [[60 + t % 4, 72] for t in range(rng.integers(5, 12))]
+
+    return json.dumps(
+        {s: [scale() for _ in range(10)] for s in ("train", "valid", "test")} | changes
+    )
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_chorales_learns_and_ends_with_the_score_alone(run, cell):
+    result = run(
+        "chorales.py", "--data", "data", "--cell", cell, "--epochs", "150", content=chorales()
+    )
+    assert float(result.stdout.splitlines()[-1]) < 2.25  # what each note's frequency would score
+
+
+@pytest.mark.parametrize(
+    ("example", "content", "cause"),
+    [
+        ("char_lm.py", None, "cannot read data: No such file"),
+        ("char_lm.py", "", "data is empty"),
+        ("char_lm.py", "Too little.", "too short: it has 11 characters"),
+        ("char_lm.py", ("wide " * 500).encode("utf-16"), "not UTF-8"),
+        ("chorales.py", None, "cannot read data: No such file"),
+        ("chorales.py", "", "it is empty"),
+        ("chorales.py", chorales()[:100], "not UTF-8 JSON"),
+        ("chorales.py", chorales(valid=[]), "no list of pieces under 'valid'"),
+        ("chorales.py", chorales(test=[[[60]]]), "test[0] is too short"),
+        ("chorales.py", chorales(train=[[[60], [20]]]), "train[0][1] must list MIDI notes"),
+    ],
+    ids=lambda value: value[:12] if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_explained(run, example, content, cause):
+    result = run(
+        example, *(["--data"] if example == "chorales.py" else []), "data", content=content
+    )
+    assert result.returncode == 1
+    assert cause in result.stderr
+    assert "Traceback" not in result.stderr

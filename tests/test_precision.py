@@ -1,0 +1,105 @@
+"""Rule 8, and inputs at the edge of what floats hold."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import (
+    CELLS,
+    KEY,
+    MODELS,
+    WIDTH,
+    assert_close,
+    assert_finite,
+    each,
+    normal,
+    random_params,
+    with_gradient,
+)
+
+import jaxrnn as rnn
+
+
+@each("model", MODELS)
+@pytest.mark.parametrize(
+    ("inputs", "weights", "outputs", "states"),
+    [
+        ("float32", "float32", "float32", "float32"),
+        ("bfloat16", "bfloat16", "bfloat16", "float32"),
+        ("float16", "float16", "float16", "float32"),
+        ("float16", "bfloat16", "float32", "float32"),
+        ("float32", "bfloat16", "float32", "float32"),
+        ("float32", "float64", "float64", "float64"),
+        ("int32", "bfloat16", "bfloat16", "float32"),
+    ],
+)
+def test_dtypes(x64, model, inputs, weights, outputs, states):
+    xs = jnp.zeros((4, 2, WIDTH), inputs)
+    params = jax.eval_shape(lambda: rnn.init(model, KEY, xs, dtype=jnp.dtype(weights)))
+
+    def run(params):
+        results, pull = jax.vjp(lambda p: rnn.apply(model, p, xs, lengths=[4, 2], key=KEY), params)
+        return results, pull(results)
+
+    (state, ys), gradients = jax.eval_shape(run, params)
+    assert ys.dtype == outputs
+    assert all(leaf.dtype == states for leaf in jax.tree.leaves(state))
+    assert all(leaf.dtype == weights for leaf in jax.tree.leaves((params, gradients)))
+
+
+@each("model", MODELS)
+def test_nothing_becomes_float64(x64, model):
+    xs = jnp.zeros((4, 2, WIDTH), jnp.float32)
+    params = rnn.init(model, KEY, xs)
+    train = jax.grad(lambda p: rnn.apply(model, p, xs, lengths=[4, 2], key=KEY)[1].sum())
+    assert "xf64>" not in jax.jit(train).lower(params).as_text()
+
+
+def steady_lstm(biases, c):
+    """The memory of a bfloat16 LSTM after 1,000 steps on its biases alone."""
+    model, xs = rnn.LSTM(1), jnp.zeros((1000, 1), jnp.bfloat16)
+    params = jax.tree.map(jnp.zeros_like, rnn.init(model, KEY, xs, dtype=jnp.bfloat16))
+    params["b"] = jnp.array(biases, jnp.bfloat16)
+    return rnn.apply(model, params, xs, state=([0.0], [c]))[0].c[0]
+
+
+def test_bfloat16_counts_past_256():
+    assert steady_lstm([30, 30, 30, 0], c=0.0) == pytest.approx(1000, rel=1e-5)
+
+
+def test_bfloat16_forgets_slowly():
+    assert steady_lstm([-30, np.log(999), 0, 0], c=1.0) == pytest.approx(0.37, abs=0.005)
+
+
+@pytest.mark.parametrize("checkpoint_every", [None, 2])
+def test_bfloat16_gradients_are_summed_in_float32(checkpoint_every):
+    model = rnn.Stack([rnn.Embedding(1, 2), rnn.LSTM(2, peepholes=True)])
+    ids = np.zeros((2000, 2), np.int32)
+    half = random_params(model, ids, dtype=jnp.bfloat16)
+
+    def gradient(params):
+        def loss(p):
+            return (
+                rnn.apply(model, p, ids, checkpoint_every=checkpoint_every)[1]
+                .astype("float32")
+                .sum()
+            )
+
+        return jax.tree.map(lambda g: g.astype("float32") / 4000, jax.grad(loss)(params))
+
+    assert_close(gradient(half), gradient(jax.tree.map(lambda p: p.astype("float32"), half)), 0.005)
+
+
+@each("model", {name: cell for name, cell in CELLS.items() if name != "lstm_options"})
+def test_huge_inputs_leave_bounded_cells_finite(model):
+    xs = np.sign(normal(6, 2, WIDTH)) * np.float32(1e30)
+    assert_finite(
+        with_gradient(lambda p, xs: rnn.apply(model, p, xs), random_params(model, xs), xs)
+    )
+
+
+@pytest.mark.parametrize("model", [rnn.LSTM(4), rnn.GRU(4)])
+def test_gradients_are_finite_over_100000_steps(model):
+    xs = normal(100_000, 1, WIDTH)
+    gradient = jax.grad(lambda p: rnn.apply(model, p, xs)[1].mean())
+    assert_finite(gradient(rnn.init(model, KEY, xs)))
