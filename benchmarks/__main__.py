@@ -6,13 +6,16 @@ import os
 
 import jax
 
-from benchmarks import peers
+from benchmarks import own_cells, peers, resources
 from benchmarks.workloads import SUITES
+
+PARTS = "peers", "cells", "memory", "compile", "scaling", "padding", "step"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--suite", choices=SUITES, default="standard", help="the workloads' shapes")
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "all"], default=["peers"])
+    parser.add_argument("--suite", choices=SUITES, default="standard", help="the shapes for peers")
     parser.add_argument("--only", default="", help="only workloads with this in their name")
     parser.add_argument("--seconds", type=float, default=5, help="time for each comparison")
     args = parser.parse_args()
@@ -24,8 +27,18 @@ def main() -> None:
     packages = "jax", "flax", "equinox", "torch", "onnxruntime"
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores; {versions}")
+    reports = {
+        "peers": lambda: peers.report(workloads, args.seconds),
+        "cells": lambda: own_cells.report(args.seconds),
+        "memory": resources.report_memory,
+        "compile": resources.report_compile_time,
+        "scaling": lambda: resources.report_scaling(args.seconds),
+        "padding": lambda: resources.report_padding(args.seconds),
+        "step": lambda: resources.report_step(args.seconds),
+    }
     with jax.default_matmul_precision("highest"):
-        peers.report(workloads, args.seconds)
+        for part in PARTS if "all" in args.parts else args.parts:
+            reports[part]()
 
 
 main()

@@ -15,6 +15,7 @@ from benchmarks.runners import (
 from benchmarks.timing import geometric_mean, print_table, race
 from benchmarks.workloads import Workload
 
+ROOF_SIZE = 1536
 LIBRARIES = {
     "jaxrnn": with_jaxrnn,
     "Flax": with_flax,
@@ -44,15 +45,25 @@ def checked_runners(workload: Workload) -> dict[str, Runner]:
 
 def report(workloads: list[Workload], seconds: float) -> None:
     times: dict[str, dict[Workload, dict[str, float]]] = {"train": {}, "infer": {}}
+    roof_rows, square = [], jax.device_put(np.ones((ROOF_SIZE, ROOF_SIZE), np.float32))
     for workload in workloads:
         runners = checked_runners(workload)
         for mode, found in times.items():
             functions = {
                 name: f for name, runner in runners.items() if (f := getattr(runner, mode))
             }
-            found[workload] = race(functions, seconds)
+            if workload.label in ("large", "wide"):
+                functions["roof"] = lambda: (square @ square).block_until_ready()
+            found[workload] = row = race(functions, seconds)
+            if "roof" in row:
+                ours, roof = workload.flops(mode) / row["jaxrnn"], 2 * ROOF_SIZE**3 / row["roof"]
+                rates = f"{ours / 1e6:.0f}", f"{roof / 1e6:.0f}", f"{ours / roof:.0%}"
+                roof_rows.append([workload.name, mode, *rates])
     _print("Training: milliseconds, and how many times as fast jaxrnn is", times["train"])
     _print("Inference: milliseconds, and how many times as fast jaxrnn is", times["infer"])
+    if roof_rows:
+        header = "Workload", "Mode", "jaxrnn", "One large product", "Share"
+        print_table("GFLOP/s in matrix products", header, roof_rows)
 
 
 def _print(title: str, times: dict[Workload, dict[str, float]]) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -12,7 +12,8 @@ import numpy as np
 from jaxrnn._checks import as_array, describe
 from jaxrnn._masks import at_last_real_step, flip_time, resets_going_back
 from jaxrnn._types import Array, ArrayLike, PyTree, promoted_dtype
-from jaxrnn.layers._calls import blank_output, end_layer, run_layer, start_layer
+from jaxrnn.layers._calls import Part, blank_output, end_layer, parts_of, run_layer, start_layer
+from jaxrnn.layers._repeats import run_in_turn, start_in_turn
 from jaxrnn.layers.base import Ending, Layer, check_layer, label_of, set_fields
 from jaxrnn.layers.context import Context, key_for
 
@@ -64,20 +65,6 @@ def multiRNNCell(
     return new_c, new_h
 
 
-def _parts(
-    layers: Sequence[tuple[str, Layer]], params: Any, ctx: Context
-) -> Iterator[tuple[str, Layer, PyTree, Context]]:
-    """Each inner layer, with its label, params and context."""
-    labels = [label for label, _ in layers]
-    if not isinstance(params, Mapping) or not set(params) <= set(labels):
-        raise ValueError(
-            f"{ctx.name('params')} must be a dict with keys {labels}, but is {describe(params)}"
-        )
-    for label, layer in layers:
-        # Checkpoint formats drop the empty dict of a layer without params.
-        yield label, layer, params.get(label, {}), ctx.child(label)
-
-
 @dataclasses.dataclass(frozen=True, init=False)
 class Stack(Layer):
     """Layers in a row, each reading the whole output of the one before: `ys = f_n(... f_1(xs))`.
@@ -118,27 +105,18 @@ class Stack(Layer):
 
     def init(self, key: Array, x: PyTree, ctx: Context) -> PyTree:
         params = {}
-        for label, layer, _, inner in _parts(self.layers, {}, ctx):
+        for label, layer, _, inner in parts_of(self.layers, {}, ctx):
             params[label] = layer.init(key_for(label, key), x, inner)
             x = blank_output(layer, params[label], x, inner)
         return params
 
     def initial_state(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
-        state = {}
-        for label, layer, own, inner in _parts(self.layers, params, ctx):
-            state[label] = start_layer(layer, own, x, inner)
-            if len(state) < len(self.layers):
-                x = blank_output(layer, own, x, inner)
-        return state
+        return start_in_turn(parts_of(self.layers, params, ctx), x)
 
     def apply(
         self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
     ) -> tuple[PyTree, PyTree]:
-        new_state = {}
-        for label, layer, own, inner in _parts(self.layers, params, ctx):
-            with jax.named_scope(label):
-                new_state[label], xs = run_layer(layer, own, state[label], xs, inner)
-        return new_state, xs
+        return run_in_turn(parts_of(self.layers, params, ctx), state, xs)
 
     def _input_rank(self) -> int | None:
         ranks = (layer._input_rank() for _, layer in self.layers if not layer._keeps_shape)
@@ -149,12 +127,11 @@ class Stack(Layer):
         first._check_values(xs, real_steps, ctx.child(label))
 
     def _ending(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending | None:
-        parts = list(_parts(self.layers, params, ctx))
+        parts = parts_of(self.layers, params, ctx)
         stateful = [i for i, (label, *_) in enumerate(parts) if jax.tree.leaves(state[label])]
         if not stateful:
             return None
-        for label, layer, own, inner in parts[: stateful[-1]]:
-            xs = run_layer(layer, own, state[label], xs, inner)[1]
+        _, xs = run_in_turn(parts[: stateful[-1]], state, xs)
         label, layer, own, inner = parts[stateful[-1]]
         y, at_start = end_layer(layer, own, state[label], xs, inner)
 
@@ -210,17 +187,23 @@ class Reverse(_Wrapper):
         self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
     ) -> tuple[PyTree, PyTree]:
         _refuse_single_step(self, ctx)
-        state, ys = run_layer(self.layer, params, state, flip_time(xs), _going_back(ctx))
+        if self.layer._can_reverse():
+            backwards = ctx.replace(reset=_restarts(ctx), _reverse=True)
+            return run_layer(self.layer, params, state, xs, backwards)
+        state, ys = run_layer(self.layer, params, state, flip_time(xs), _flipped(ctx))
         return state, flip_time(ys)
 
     def _ending(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
-        y, at_start = end_layer(self.layer, params, state, flip_time(xs), _going_back(ctx))
+        y, at_start = end_layer(self.layer, params, state, flip_time(xs), _flipped(ctx))
         return Ending(y, 1 - at_start)
 
 
-def _going_back(ctx: Context) -> Context:
-    reset = None if ctx.reset is None else resets_going_back(ctx.reset, ctx.mask)
-    return ctx.replace(mask=flip_time(ctx.mask), reset=flip_time(reset))
+def _restarts(ctx: Context) -> Array | None:
+    return None if ctx.reset is None else resets_going_back(ctx.reset, ctx.mask)
+
+
+def _flipped(ctx: Context) -> Context:
+    return ctx.replace(mask=flip_time(ctx.mask), reset=flip_time(_restarts(ctx)))
 
 
 def _refuse_single_step(layer: Layer, ctx: Context) -> None:
@@ -308,10 +291,8 @@ class Bidirectional(Layer):
             raise ValueError(f"merge must be one of {list(_MERGES)}, but is {merge!r}")
         set_fields(self, forward=forward, backward=backward, merge=merge)
 
-    def _directions(
-        self, params: Any, ctx: Context
-    ) -> Iterator[tuple[str, Layer, PyTree, Context]]:
-        return _parts(
+    def _directions(self, params: Any, ctx: Context) -> list[Part]:
+        return parts_of(
             [("forward", self.forward), ("backward", Reverse(self.backward))], params, ctx
         )
 

@@ -46,7 +46,7 @@ def run_backward(
         if forward is None:
             return backward.run_tile(tile, d, tape, tape_start=tile.start)
         blank = _buffers(loop.recorded, tile.size)
-        replayed = forward.run_tile(tile, Progress(read(tape, tile.number), [], blank))
+        replayed = forward.run_tile(tile, Progress(read(tape, tile.number), {}, blank))
         return backward.run_tile(tile, d, replayed.tape)
 
     d = Cotangents(

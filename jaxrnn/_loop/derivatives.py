@@ -26,7 +26,9 @@ from jaxrnn._loop.strategy import Target
 from jaxrnn._types import Array, ArrayType, is_inexact, zeros_of
 
 
-def loop_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, loop: Loop, types: Any) -> Any:
+def loop_jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], *, loop: Loop, types: Any, **_: Any
+) -> Any:
     fast = functools.partial(run_forward, loop=loop, record=True)
     results = pass_p.bind(
         *primals, fast=fast, plain=loop.plain, types=(*types, *loop.tape.values())
@@ -42,7 +44,9 @@ def loop_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, loop: Loop, t
     return results, _with_zeros(dict(zip(moved, found, strict=True)), types)
 
 
-def loop_transpose(cotangents: Sequence[Any], *arguments: Any, loop: Loop, types: Any) -> Any:
+def loop_transpose(
+    cotangents: Sequence[Any], *arguments: Any, loop: Loop, types: Any, **_: Any
+) -> Any:
     """For a loop that is itself linear, as in `jax.linear_transpose`."""
     linear = [i for i, argument in enumerate(arguments) if ad.is_undefined_primal(argument)]
     examples = [zeros_of(arguments[i].aval) for i in linear]
@@ -88,15 +92,17 @@ class _Linear:
         )
 
 
-def _tangent_batch(arguments: Any, axes: Any, *, linear: _Linear, types: Any) -> Any:
+def _tangent_batch(arguments: Any, axes: Any, *, linear: _Linear, types: Any, **_: Any) -> Any:
     return jax.vmap(linear.push, tuple(axes))(*arguments), [0] * len(types)
 
 
-def _tangent_jvp(primals: Any, tangents: Any, *, linear: _Linear, types: Any) -> Any:
+def _tangent_jvp(primals: Any, tangents: Any, *, linear: _Linear, types: Any, **_: Any) -> Any:
     return _jvp(linear.push, primals, _nonzero(tangents))
 
 
-def _tangent_transpose(cotangents: Any, *arguments: Any, linear: _Linear, types: Any) -> Any:
+def _tangent_transpose(
+    cotangents: Any, *arguments: Any, linear: _Linear, types: Any, **_: Any
+) -> Any:
     primals, tape, tangents = linear.split(arguments)
     given = _nonzero(cotangents)
     linear = dataclasses.replace(linear, moved=tuple(linear.moved[i] for i in given))
@@ -120,7 +126,7 @@ ad.primitive_jvps[tangent_p] = _tangent_jvp
 ad.primitive_transposes[tangent_p] = _tangent_transpose
 
 
-def _pass_batch(arguments: Any, axes: Any, *, fast: Flat, plain: Flat, types: Any) -> Any:
+def _pass_batch(arguments: Any, axes: Any, *, fast: Flat, plain: Flat, types: Any, **_: Any) -> Any:
     def mapped(target: Target, *arguments: Array) -> Sequence[Array]:
         target = dataclasses.replace(target, vmapped=True)
         return jax.vmap(functools.partial(fast, target), tuple(axes))(*arguments)
@@ -131,7 +137,7 @@ def _pass_batch(arguments: Any, axes: Any, *, fast: Flat, plain: Flat, types: An
     return results, [0] * len(types)
 
 
-def _pass_jvp(primals: Any, tangents: Any, *, fast: Flat, plain: Flat, types: Any) -> Any:
+def _pass_jvp(primals: Any, tangents: Any, *, fast: Flat, plain: Flat, types: Any, **_: Any) -> Any:
     # `plain` gives the results of `fast` less the tape, which is only a cache and has no derivative.
     results, found = _jvp(plain, primals, _nonzero(tangents))
     tape = pass_p.bind(*primals, fast=fast, plain=plain, types=types)[len(results) :]

@@ -53,7 +53,9 @@ def _has_symbolic_shapes(num_steps: int, *arrays: Array) -> bool:
     return any(map(jax.export.is_symbolic_dim, sizes))
 
 
-def _loop_batch(arguments: Sequence[Array], axes: Sequence[Any], *, loop: Loop, types: Any) -> Any:
+def _loop_batch(
+    arguments: Sequence[Array], axes: Sequence[Any], *, loop: Loop, types: Any, **_: Any
+) -> Any:
     """Maps the step, so that a mapped batch gets the same products as one written out."""
     weights, state, xs = loop.split(arguments)
     weight_axes, state_axes, xs_axes = loop.split(axes)

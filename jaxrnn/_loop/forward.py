@@ -10,15 +10,15 @@ from jaxrnn._loop import products, strategy
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.program import Kind, Op, Slot, Values, bind, evaluate
 from jaxrnn._loop.sites import Site, replace_sites
-from jaxrnn._loop.tiles import Index, Tile, Walk, blank_buffers, write
+from jaxrnn._loop.tiles import Index, Tile, Walk, write
 from jaxrnn._types import Array, zeros_of
 
 
 class Progress(NamedTuple):
-    """The state so far, and the buffers being filled. An empty one is not wanted."""
+    """The state so far, and those buffers that are wanted, partly filled."""
 
     state: Values
-    ys: list[Array]
+    ys: dict[int, Array]
     tape: Values
 
 
@@ -35,10 +35,12 @@ def run_forward(
         checkpoints = write(progress.tape, tile.number, progress.state)
         return forward.run_tile(tile, progress._replace(tape={}))._replace(tape=checkpoints)
 
-    ys = [zeros_of(ys_type) for ys_type in loop.result_types[len(state) :]]
-    tape = blank_buffers(loop.tape, target) if record else {}
+    blank_ys = [zeros_of(ys_type) for ys_type in loop.result_types[len(state) :]]
+    ys = {i: blank for i, blank in enumerate(blank_ys) if len(state) + i not in target.unused}
+    tape = {slot: zeros_of(tape_type) for slot, tape_type in loop.tape.items()} if record else {}
     state, ys, tape = forward.walk.over_tiles(run_tile, Progress(state, ys, tape), xs)
-    return [*state.values(), *ys, *(tape[slot] for slot in loop.tape if record)]
+    all_ys = [ys.get(i, blank) for i, blank in enumerate(blank_ys)]
+    return [*state.values(), *all_ys, *(tape[slot] for slot in loop.tape if record)]
 
 
 class Forward:
@@ -90,7 +92,7 @@ class Forward:
             values = bind(slots, evaluate(self.ops, slots, known))
             return Progress(
                 bind(self.program.state, (values[slot] for slot in self.program.new_state)),
-                write(ys, t, [values[slot] for slot in self.program.y]) if ys else [],
+                write(ys, t, {i: values[self.program.y[i]] for i in ys}),
                 write(tape, tape_start + offset, {slot: values[slot] for slot in tape}),
             )
 

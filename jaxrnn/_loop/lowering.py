@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import mlir, partial_eval
 
-from jaxrnn._loop.strategy import Target
+from jaxrnn._loop.strategy import Target, has_one_cpu_device
 from jaxrnn._types import Array
 
 Flat: TypeAlias = Callable[..., Sequence[Array]]
@@ -21,14 +21,17 @@ def late_primitive(name: str, run: Flat) -> Primitive:
     primitive takes one more param, `types`, which are those of its results.
     """
 
-    def run_now(*arguments: Array, types: Any, **params: Any) -> Sequence[Array]:
-        target = Target(jax.default_backend() == "cpu" and jax.device_count() == 1)
+    def run_now(*arguments: Array, types: Any, unused: Any = (), **params: Any) -> Sequence[Array]:
+        target = Target(has_one_cpu_device(), unused=unused)
         return jax.jit(functools.partial(run, target, **params))(*arguments)
 
-    def lower(on_cpu: bool, ctx: Any, *arguments: Any, types: Any, **params: Any) -> Any:
+    def lower(
+        on_cpu: bool, ctx: Any, *arguments: Any, types: Any, unused: Any = (), **params: Any
+    ) -> Any:
         module = ctx.module_context
         is_alone = getattr(module.axis_context, "num_devices", None) == 1
-        target = Target(on_cpu and is_alone, exported=module.lowering_parameters.for_export)
+        is_exported = module.lowering_parameters.for_export
+        target = Target(on_cpu and is_alone, exported=is_exported, unused=unused)
         return mlir.lower_fun(functools.partial(run, target, **params))(ctx, *arguments)
 
     primitive = Primitive(name)
@@ -37,4 +40,13 @@ def late_primitive(name: str, run: Flat) -> Primitive:
     primitive.def_abstract_eval(lambda *_, types, **__: types)
     mlir.register_lowering(primitive, functools.partial(lower, True), platform="cpu")
     mlir.register_lowering(primitive, functools.partial(lower, False))
+    partial_eval.dce_rules[primitive] = _note_unused_results
     return primitive
+
+
+def _note_unused_results(is_used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """Adds the param `unused`, since XLA cannot remove an unread buffer from nested loops."""
+    if not any(is_used):
+        return [False] * len(eqn.invars), None
+    unused = tuple(i for i, used in enumerate(is_used) if not used)
+    return [True] * len(eqn.invars), eqn.replace(params=eqn.params | {"unused": unused})

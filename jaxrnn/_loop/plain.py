@@ -24,7 +24,8 @@ def plain_scan(step: Step, state: PyTree, xs: PyTree, settings: Settings) -> tup
     num_steps, reverse, checkpoint_every, unroll, _ = settings
 
     def run(state: PyTree, xs: PyTree, length: int) -> tuple[PyTree, PyTree]:
-        return lax.scan(step, state, xs, length, reverse=reverse, unroll=unroll or 1)
+        given = None if jax.tree.leaves(xs) else length  # lax.scan refuses a symbolic one
+        return lax.scan(step, state, xs, given, reverse=reverse, unroll=unroll or 1)
 
     if checkpoint_every is None:
         return run(state, xs, num_steps)

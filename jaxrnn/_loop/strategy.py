@@ -5,16 +5,21 @@ import itertools
 import math
 from collections.abc import Iterable
 
+import jax
 from jax import lax
 
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.program import Slot
 from jaxrnn._loop.sites import Site, Term
+from jaxrnn._types import Array
 
 _CORE_CACHE_BYTES = 2**19  # a modest level 2 cache
 _CPU_TILE_BYTES = 2**21  # the products of a tile stay in the shared cache
 _DEVICE_TILE_BYTES = 2**28  # only a bound on memory: fewer, larger products are better
 _EFFICIENT_ROWS = 64  # from here on, arithmetic outweighs reading the weights
+_TILE_ROWS = 256  # fewer make a tile's products inefficient
+_SMALL_PRODUCT = 2**19  # multiplications: about what one call and its result's trip to memory cost
+_THREADED_PRODUCT = 2**22  # XLA's CPU kernels use one core for anything smaller
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,21 +29,25 @@ class Target:
     lone_cpu: bool  # one CPU device, as opposed to an accelerator or a sharded computation
     vmapped: bool = False  # the loop's shapes lack a mapped axis, so they understate its work
     exported: bool = False  # another version of XLA may compile it
+    unused: tuple[int, ...] = ()  # the positions of results that nothing reads
 
 
 def tile_size(loop: Loop, target: Target) -> int:
     """How many steps share one input product and one product for the weights' gradients."""
+    num_steps = loop.settings.num_steps
     if loop.settings.checkpoint_every is not None:
-        return min(loop.settings.checkpoint_every, loop.settings.num_steps)
+        return min(loop.settings.checkpoint_every, num_steps)
     step_bytes = _size(site.result for site in loop.sites)
     weight_bytes = _size(term.weight for site in loop.sites for term in site.terms)
     # Each tile passes over the weights' gradients, which must be a small part of its work.
     budget = max(_CPU_TILE_BYTES if target.lone_cpu else _DEVICE_TILE_BYTES, 2 * weight_bytes)
-    longest = min(max(budget // max(step_bytes, 1), 1), loop.settings.num_steps)
+    longest = min(max(budget // max(step_bytes, 1), 1), num_steps)
+    if skips_padding(loop, target) and loop.sites:
+        # Padding is skipped in whole tiles, so there should be about ten.
+        rows = max(_rows(term) for site in loop.sites for term in site.terms)
+        longest = min(longest, max(num_steps // 10, -(-_TILE_ROWS // max(rows, 1))))
     # A shorter last tile is compiled separately, so a divisor is worth a less exact size.
-    divisors = (
-        size for size in range(longest, longest // 2, -1) if loop.settings.num_steps % size == 0
-    )
+    divisors = (size for size in range(longest, longest // 2, -1) if num_steps % size == 0)
     return next(divisors, longest)
 
 
@@ -54,16 +63,44 @@ def skips_padding(loop: Loop, target: Target) -> bool:
 def joins_products(site: Site, target: Target) -> bool:
     """Whether to compute `[x, h] @ [w_x; w_h]` in the loop, instead of `x @ w_x` before it.
 
-    On a CPU, one product is cheaper than two and a trip through memory, unless every step must then
-    fetch the extra weights from beyond the cache for the sake of a few rows.
+    On a CPU, one product is cheaper than two and a trip through memory. There are two exceptions.
+    Every step may have to fetch the extra weights from beyond the cache, for the sake of a few rows.
+    Or the step's product may be too small for several cores, which a tile's product would use.
     """
-    recurrent = site.recurrent_terms
-    if not (target.lone_cpu and recurrent and all(map(is_matrix_product, site.terms))):
+    if not (target.lone_cpu and all(map(is_matrix_product, site.terms))):
         return False
     if len({_product_settings(term) for term in site.terms}) > 1:
         return False
-    weight_bytes = _size(term.weight for term in site.terms)
-    return weight_bytes <= 2 * _CORE_CACHE_BYTES or _rows(recurrent[0]) >= _EFFICIENT_ROWS
+    rows = _rows(site.terms[0])
+    if _size(term.weight for term in site.terms) > 2 * _CORE_CACHE_BYTES and rows < _EFFICIENT_ROWS:
+        return False
+    extra, total = (
+        rows * sum(t.weight.type.size for t in ts) for ts in (site.input_terms, site.terms)
+    )
+    return extra < _SMALL_PRODUCT or total >= _THREADED_PRODUCT
+
+
+def pairs_rows(mask: Array, recurrent_weight: Array) -> bool:
+    """Whether to run a padded batch as half as many lanes, of two rows each.
+
+    It pays where padding is skipped, which is on a lone CPU. A batch with no padding takes twice the
+    steps, so each must still be large enough to be bound by its arithmetic.
+    """
+    if mask.ndim != 2 or any(map(jax.export.is_symbolic_dim, mask.shape)):
+        return False
+    num_steps, lanes = mask.shape[0], mask.shape[1] // 2
+    is_cached = recurrent_weight.nbytes <= _CORE_CACHE_BYTES
+    return (
+        lanes >= _EFFICIENT_ROWS // (4 if is_cached else 2)
+        and lanes * recurrent_weight.size >= _SMALL_PRODUCT
+        and num_steps * lanes >= 2 * _TILE_ROWS
+        and has_one_cpu_device()
+        and jax.typeof(mask).sharding.mesh.empty
+    )
+
+
+def has_one_cpu_device() -> bool:
+    return jax.default_backend() == "cpu" and jax.device_count() == 1
 
 
 def puts_weights_left(term: Term, target: Target, result_width: int) -> bool:

@@ -14,7 +14,7 @@ from jaxrnn._loop import strategy
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.one_kernel import as_one_kernel
 from jaxrnn._loop.program import Slot, Values
-from jaxrnn._types import Array, ArrayType, PyTree, is_inexact, zeros_of
+from jaxrnn._types import Array, PyTree
 
 Carry = TypeVar("Carry")
 Index = int | Array
@@ -38,17 +38,6 @@ class Tile:
 def read(buffers: PyTree, index: Index) -> PyTree:
     take = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
     return jax.tree.map(lambda buffer: take(buffer, index), buffers)
-
-
-def blank_buffers(types: dict[Slot, ArrayType], target: strategy.Target) -> Values:
-    """Buffers whose contents are never read before they are written."""
-    if not target.lone_cpu:
-        return {slot: zeros_of(array_type) for slot, array_type in types.items()}
-    # XLA's CPU backend would fill equal buffers once and copy them, which takes twice as long.
-    return {
-        slot: zeros_of(t) + i + 1 if is_inexact(t) else zeros_of(t)
-        for i, (slot, t) in enumerate(types.items())
-    }
 
 
 def write(buffers: PyTree, index: Index, values: PyTree) -> PyTree:

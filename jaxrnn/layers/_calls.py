@@ -1,7 +1,8 @@
 """How one layer calls another: with the rules for masks and errors applied around it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
@@ -10,6 +11,25 @@ from jaxrnn._masks import at_last_real_step, zero_unless
 from jaxrnn._types import PyTree, blank_step, zeros_of
 from jaxrnn.layers.base import Ending, Layer, label_of
 from jaxrnn.layers.context import Context
+
+
+class Part(NamedTuple):
+    """An inner layer, with what is its own."""
+
+    label: str
+    layer: Layer
+    params: PyTree
+    ctx: Context
+
+
+def parts_of(layers: Sequence[tuple[str, Layer]], params: Any, ctx: Context) -> list[Part]:
+    labels = [label for label, _ in layers]
+    if not isinstance(params, Mapping) or not set(params) <= set(labels):
+        raise ValueError(
+            f"{ctx.name('params')} must be a dict with keys {labels}, but is {describe(params)}"
+        )
+    # Checkpoint formats drop the empty dict of a layer without params.
+    return [Part(label, layer, params.get(label, {}), ctx.child(label)) for label, layer in layers]
 
 
 def start_layer(layer: Layer, params: PyTree, x: PyTree, ctx: Context) -> PyTree:

@@ -66,6 +66,10 @@ class Layer:
         """How many feature axes the input has, if the layer knows."""
         return None
 
+    def _can_reverse(self) -> bool:
+        """Whether `apply` obeys `ctx._reverse`, which saves flipping its input and output."""
+        return False
+
     def _check_values(self, xs: Any, real_steps: Callable[[], Any], ctx: Context) -> None:
         """Checks the caller's own `xs`, before `jit` hides their values."""
 
@@ -123,7 +127,9 @@ class Cell(Layer):
             )
 
         def step(state: PyTree, x: PyTree, this_step: dict[str, Any]) -> tuple[PyTree, PyTree]:
-            return self.step(params, state, self.project(params, x), ctx.replace(**this_step))
+            return self.step(
+                params, state, self.project(params, x), ctx.replace(_reverse=False, **this_step)
+            )
 
         return run_steps(
             step,
@@ -134,6 +140,7 @@ class Cell(Layer):
             mask=ctx.mask,
             reset=ctx.reset,
             reset_state=reset_state,
+            reverse=ctx._reverse,
             checkpoint_every=ctx.checkpoint_every,
             unroll=ctx.unroll,
             name=f"the step of {label_of(self, ctx)}",
@@ -141,6 +148,9 @@ class Cell(Layer):
 
     def _input_rank(self) -> int | None:
         return self.feature_rank
+
+    def _can_reverse(self) -> bool:
+        return type(self).apply is Cell.apply
 
 
 def label_of(layer: Layer, ctx: Context) -> str:

@@ -44,6 +44,7 @@ class Context:
     checkpoint_every: int | None = None
     unroll: int | None = None
     dtype: DType = jnp.float32
+    _reverse: bool = False  # set by Reverse for a Cell, whose loop can run backwards by itself
     path: tuple[str, ...] = ()
     layout: Layout = dataclasses.field(default_factory=lambda: Layout(1, (), 0))
 

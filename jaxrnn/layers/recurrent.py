@@ -1,17 +1,21 @@
 """The classic recurrent cells."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 
 from jaxrnn import activations
 from jaxrnn._arithmetic import add_bias, normalize, product
 from jaxrnn._checks import check_count, check_rate
-from jaxrnn._types import Array, DType, Shape, at_least_float32
+from jaxrnn._loop import strategy
+from jaxrnn._pairing import run_in_pairs
+from jaxrnn._types import Array, DType, PyTree, Shape, at_least_float32
 from jaxrnn.activations import Activation
 from jaxrnn.cells import gru_update, lstm_update
 from jaxrnn.layers._weighted import (
@@ -66,6 +70,31 @@ class _Recurrent(Weighted, Cell):
             )
         dtype = at_least_float32(product_dtype(params, x))
         return jnp.zeros_like(x, dtype, (*x.shape[:-1], size))
+
+    def apply(self, params: Params, state: PyTree, xs: Array, ctx: Context) -> tuple[PyTree, Array]:
+        in_rows = functools.partial(super().apply, params, ctx=ctx)
+        # Rows can share a lane only if nothing tells them apart: no mask of dropout, no reset, and
+        # no step of a subclass. Their last states are read from all states, which needs the memory.
+        if (
+            ctx.mask is None
+            or ctx.reset is not None
+            or ctx.checkpoint_every is not None
+            or (self.recurrent_dropout and ctx.key is not None)
+            or type(self) not in (LSTM, GRU, Elman)
+            or not strategy.pairs_rows(ctx.mask, params["w_h"])
+        ):
+            return in_rows(state, xs)
+        in_pairs = functools.partial(
+            run_in_pairs,
+            functools.partial(self.step, params, ctx=ctx),
+            mask=ctx.mask,
+            reverse=ctx._reverse,
+            unroll=ctx.unroll,
+        )
+        return lax.platform_dependent(state, xs, cpu=in_pairs, default=in_rows)
+
+    def _can_reverse(self) -> bool:
+        return type(self).apply is _Recurrent.apply
 
     def _dropped(self, h: Array, ctx: Context) -> Array:
         return drop(h, float(self.recurrent_dropout), ctx.sequence_key, h.shape)

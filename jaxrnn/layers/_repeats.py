@@ -1,0 +1,76 @@
+"""Runs equal layers in a row as one loop, so that a deep stack compiles as a shallow one does."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrnn._types import PyTree
+from jaxrnn.layers._calls import Part, blank_output, run_layer, start_layer
+
+# Such a loop copies each layer's weights and tape in and out, which a shallow stack is spared.
+MIN_REPEATS = 8
+
+
+def start_in_turn(parts: Sequence[Part], x: PyTree) -> dict[str, PyTree]:
+    """The initial states of parts that each read the output of the one before."""
+    states, outputs = {}, {}
+    for label, layer, params, ctx in parts:
+        states[label] = start_layer(layer, params, x, ctx)
+        if len(states) < len(parts):
+            situation = layer, _types((params, x))
+            if situation not in outputs:
+                outputs[situation] = blank_output(layer, params, x, ctx)
+            x = outputs[situation]
+    return states
+
+
+def run_in_turn(
+    parts: Sequence[Part], states: PyTree, xs: PyTree
+) -> tuple[dict[str, PyTree], PyTree]:
+    """Runs each part on the output of the one before. Returns their states and the last output."""
+    new_states = {}
+    for _, group in itertools.groupby(
+        parts, lambda p: (p.layer, _types((p.params, states[p.label])))
+    ):
+        equal = list(group)
+        while equal:
+            if len(equal) >= MIN_REPEATS and _keeps_type(equal[0], states[equal[0].label], xs):
+                found, xs = _run_as_loop(equal, states, xs)
+                new_states |= found
+                break
+            label, layer, params, ctx = equal.pop(0)
+            with jax.named_scope(label):
+                new_states[label], xs = run_layer(layer, params, states[label], xs, ctx)
+    return new_states, xs
+
+
+def _keeps_type(part: Part, state: PyTree, xs: PyTree) -> bool:
+    trace = jax.make_jaxpr(
+        lambda: run_layer(part.layer, part.params, state, xs, part.ctx)[1], return_shape=True
+    )
+    jaxpr, ys = trace()
+    return (jax.tree.structure(ys), tuple(jaxpr.out_avals)) == _types(xs)
+
+
+def _run_as_loop(parts: list[Part], states: PyTree, xs: PyTree) -> tuple[dict[str, PyTree], PyTree]:
+    def one_layer(xs: PyTree, own: PyTree) -> tuple[PyTree, PyTree]:
+        params, state, fields = own
+        state, ys = run_layer(parts[0].layer, params, state, xs, parts[0].ctx.replace(**fields))
+        return ys, state
+
+    own_fields = "key", "sequence_key", "reset_state"
+    each = [(p.params, states[p.label], {f: getattr(p.ctx, f) for f in own_fields}) for p in parts]
+    ys, stacked = lax.scan(one_layer, xs, jax.tree.map(lambda *leaves: jnp.stack(leaves), *each))
+    leaves, tree = jax.tree.flatten(stacked)
+    leaves = [jnp.unstack(leaf) for leaf in leaves]
+    return {
+        p.label: jax.tree.unflatten(tree, [s[i] for s in leaves]) for i, p in enumerate(parts)
+    }, ys
+
+
+def _types(tree: PyTree) -> Any:
+    return jax.tree.structure(tree), tuple(map(jax.typeof, jax.tree.leaves(tree)))
