@@ -12,7 +12,7 @@ import jaxrnn as rnn
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """One layer of `kind`, or if `ragged`, two bidirectional layers on sequences of many lengths."""
+    """One layer of `kind`, or if `ragged`, two bidirectional layers on padded sequences."""
 
     kind: str
     label: str

@@ -106,9 +106,7 @@ def main():
     index = {character: i for i, character in enumerate(alphabet)}
     ids = np.array([index[character] for character in text], np.int32)
     split = len(text) - min(len(text) // 10, MAX_HELD_OUT)
-    print(
-        f"{split:,} characters to train on, {len(text) - split:,} held out, {len(alphabet)} distinct"
-    )
+    print(f"training on {split:,} characters, and holding out {len(text) - split:,}")
 
     size = len(alphabet)
     model = rnn.Stack(

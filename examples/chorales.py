@@ -34,7 +34,7 @@ def read_splits(path):
 
 
 def piano_rolls(data, split):
-    """A split's pieces as zeros and ones `[T, pieces, 88]`, padded to the longest; and their lengths."""
+    """A split's pieces as padded zeros and ones, `[T, pieces, 88]`, and their lengths."""
     pieces = data.get(split) if isinstance(data, dict) else None
     if not (isinstance(pieces, list) and pieces):
         raise ValueError(f"it has no list of pieces under {split!r}")

@@ -118,6 +118,7 @@ def conform(value: Any, template: PyTree, name: str) -> PyTree:
         if not isinstance(value, list | tuple) or len(value) != len(template):
             raise ValueError(f"{name} must be {describe(template)}, but is {describe(value)}")
         value = type(template)(*value) if hasattr(template, "_fields") else type(template)(value)
+    tree: Any
     children, tree = jax.tree.flatten_with_path(template, is_leaf=lambda node: node is not template)
     try:
         given = tree.flatten_up_to(value)

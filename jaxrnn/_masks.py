@@ -30,7 +30,7 @@ def _against(flags: Array, leaf: Array) -> Array:
 
 
 def resets_going_back(reset: Array, mask: Array | None) -> Array:
-    """Marks each real step whose next real step starts a sequence: there a reversed run restarts."""
+    """Marks each real step whose next real step starts a sequence: a reversed run restarts."""
     if mask is None:
         return jnp.concatenate([reset[1:], jnp.zeros_like(reset[:1])])
 

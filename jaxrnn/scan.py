@@ -177,10 +177,11 @@ def _checked_result(result: Any, given: PyTree, name: str) -> tuple[PyTree, PyTr
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise ValueError(f"{name} must return a pair (state, y), but returned {describe(result)}")
     state, y = jax.tree.map(jnp.asarray, result)
-    if jax.tree.structure(state) != jax.tree.structure(given):
+    structures: list[Any] = [jax.tree.structure(tree) for tree in (given, state)]
+    if structures[0] != structures[1]:
         raise ValueError(
-            f"{name} must return a state like the one it got, {jax.tree.structure(given)}, "
-            f"but returned {jax.tree.structure(state)}"
+            f"{name} must return a state like the one it got, {structures[0]}, "
+            f"but returned {structures[1]}"
         )
 
     def check_leaf(path: Any, old: Array, new: Array) -> Array:

@@ -123,7 +123,7 @@ def gru_reset_before(p, state, x):
 
 
 def through_time(step):
-    """Backpropagation through time: `(params, state, xs) -> (state, hs)`, with its backward pass."""
+    """Backpropagation through time: `(params, state, xs) -> (state, hs)` and its backward pass."""
 
     def run(p, state, xs):
         hs, backwards = [], []

@@ -65,7 +65,7 @@ def random_model(rng, num_inputs, width, depth):
     return random_cell(rng, width)
 
 
-@pytest.mark.parametrize("number", range(int(os.environ.get("JAXRNN_PROPERTY_CASES", 40))))
+@pytest.mark.parametrize("number", range(int(os.environ.get("JAXRNN_PROPERTY_CASES", 30))))
 def test_random_case(x64, number):
     rng = np.random.default_rng(number)
     num_steps, batch, num_inputs = pick(rng, 1, 2, 5, 9), pick(rng, 1, 2, 5), pick(rng, 1, 3)

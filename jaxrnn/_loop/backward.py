@@ -81,7 +81,7 @@ class Backward:
         self.taped = {s.result: Slot(s.result.type, s.result.kind) for s in loop.sites}
         replays = [self._replay(site, target, active) for site in loop.sites]
         self.ops = replace_sites(self.program.ops, replays)
-        # Weights and inputs that the step uses outside any site, such as peepholes, stay in the loop.
+        # What the step uses outside any site, such as a peephole, gets its cotangent in the loop.
         in_loop = slots_read(self.ops, self.program.outputs) & active
         self.loop_weights, self.loop_xs = _among(weights, in_loop), _among(xs, in_loop)
 

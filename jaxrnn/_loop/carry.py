@@ -27,7 +27,7 @@ def trace_step(step: Step, state: PyTree, x: PyTree) -> TracedStep:
     leaves, tree = jax.tree.flatten(state)
     # Each pass widens at least one leaf, and a leaf widens at most in dtype and in distribution.
     for _ in range(2 * len(leaves) + 1):
-        jaxpr, result = jax.make_jaxpr(step, return_shape=True)(tree.unflatten(leaves), x)
+        jaxpr, result = jax.make_jaxpr(step, return_shape=True)(jax.tree.unflatten(tree, leaves), x)
         widened = list(map(_widen, leaves, jaxpr.out_avals))
         if all(new is old for new, old in zip(widened, leaves, strict=True)):
             return TracedStep(jaxpr, leaves, jax.tree.structure(result))

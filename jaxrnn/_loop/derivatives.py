@@ -51,7 +51,8 @@ def loop_transpose(
     linear = [i for i, argument in enumerate(arguments) if ad.is_undefined_primal(argument)]
     examples = [zeros_of(arguments[i].aval) for i in linear]
     _, pull = jax.vjp(_varying(loop.plain, arguments, linear), *examples)
-    found = dict(zip(linear, pull(list(map(ad.instantiate_zeros, cotangents))), strict=True))
+    pulled = pull(list(map(ad.instantiate_zeros, cotangents)))
+    found = dict(zip(linear, pulled, strict=True))
     return [found.get(i) for i in range(len(arguments))]
 
 
@@ -138,7 +139,7 @@ def _pass_batch(arguments: Any, axes: Any, *, fast: Flat, plain: Flat, types: An
 
 
 def _pass_jvp(primals: Any, tangents: Any, *, fast: Flat, plain: Flat, types: Any, **_: Any) -> Any:
-    # `plain` gives the results of `fast` less the tape, which is only a cache and has no derivative.
+    # `plain` gives the results of `fast` less the tape, a mere cache with no derivative.
     results, found = _jvp(plain, primals, _nonzero(tangents))
     tape = pass_p.bind(*primals, fast=fast, plain=plain, types=types)[len(results) :]
     return [*results, *tape], _with_zeros(dict(enumerate(found)), types)

@@ -14,7 +14,7 @@ from jaxrnn._loop.sites import Site, Term
 from jaxrnn._types import Array
 
 _CORE_CACHE_BYTES = 2**19  # a modest level 2 cache
-_CPU_TILE_BYTES = 2**21  # the products of a tile stay in the shared cache
+_CPU_TILE_BYTES = 2**23  # the products of a tile stay in the shared cache
 _DEVICE_TILE_BYTES = 2**28  # only a bound on memory: fewer, larger products are better
 _EFFICIENT_ROWS = 64  # from here on, arithmetic outweighs reading the weights
 _TILE_ROWS = 256  # fewer make a tile's products inefficient
@@ -64,7 +64,7 @@ def joins_products(site: Site, target: Target) -> bool:
     """Whether to compute `[x, h] @ [w_x; w_h]` in the loop, instead of `x @ w_x` before it.
 
     On a CPU, one product is cheaper than two and a trip through memory. There are two exceptions.
-    Every step may have to fetch the extra weights from beyond the cache, for the sake of a few rows.
+    Every step may have to fetch the extra weights from beyond the cache, for only a few rows.
     Or the step's product may be too small for several cores, which a tile's product would use.
     """
     if not (target.lone_cpu and all(map(is_matrix_product, site.terms))):
@@ -83,8 +83,8 @@ def joins_products(site: Site, target: Target) -> bool:
 def pairs_rows(mask: Array, recurrent_weight: Array) -> bool:
     """Whether to run a padded batch as half as many lanes, of two rows each.
 
-    It pays where padding is skipped, which is on a lone CPU. A batch with no padding takes twice the
-    steps, so each must still be large enough to be bound by its arithmetic.
+    It pays where padding is skipped, which is on a lone CPU. A batch with no padding takes twice
+    the steps, so each must still be large enough to be bound by its arithmetic.
     """
     if mask.ndim != 2 or any(map(jax.export.is_symbolic_dim, mask.shape)):
         return False

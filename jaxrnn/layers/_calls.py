@@ -66,7 +66,7 @@ def blank_output(layer: Layer, params: PyTree, x: PyTree, ctx: Context) -> PyTre
         return blank_step(ys)
 
     jaxpr, y = jax.make_jaxpr(one_step, return_shape=True)()
-    return jax.tree.structure(y).unflatten(map(zeros_of, jaxpr.out_avals))
+    return jax.tree.unflatten(jax.tree.structure(y), map(zeros_of, jaxpr.out_avals))
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ def run_in_turn(
     parts: Sequence[Part], states: PyTree, xs: PyTree
 ) -> tuple[dict[str, PyTree], PyTree]:
     """Runs each part on the output of the one before. Returns their states and the last output."""
-    new_states = {}
+    new_states: dict[str, PyTree] = {}
     for _, group in itertools.groupby(
         parts, lambda p: (p.layer, _types((p.params, states[p.label])))
     ):

@@ -45,7 +45,7 @@ class Weighted(Layer):
             raise ValueError(f"{label_of(self, ctx)} takes one array, but got {describe(x)}")
         if x.ndim <= len(ctx.batch_shape) or jnp.iscomplexobj(x):
             raise ValueError(
-                f"{label_of(self, ctx)} needs real features after the batch axes {ctx.batch_shape}, "
+                f"{label_of(self, ctx)} needs real features after batch axes {ctx.batch_shape}, "
                 f"but {input_shape(x, ctx)} and dtype {x.dtype}"
             )
         return x.shape[-1]

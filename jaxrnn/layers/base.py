@@ -49,7 +49,7 @@ class Layer:
         jax.tree_util.register_static(cls)  # so that layers pass through jit as arguments
 
     def init(self, key: Array, x: PyTree, ctx: Context) -> PyTree:
-        """Returns new params, by default none. `x` is zeros shaped like one step, `[*batch, ...]`."""
+        """Returns new params, by default none. `x` is zeros like one step, `[*batch, ...]`."""
         return {}
 
     def initial_state(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
@@ -108,7 +108,7 @@ class Cell(Layer):
     _masks_itself: ClassVar[bool] = True
 
     def project(self, params: PyTree, x: PyTree) -> PyTree:
-        """Optional work on one step's input that needs no state. Its products may leave the loop."""
+        """Optional work on a step's input that needs no state, and so may leave the loop."""
         return x
 
     def step(self, params: PyTree, state: PyTree, z: PyTree, ctx: Context) -> tuple[PyTree, PyTree]:

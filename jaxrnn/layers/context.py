@@ -17,7 +17,7 @@ class Context:
     """The last argument of every method of a `Layer`. It may gain fields.
 
     Attributes:
-        key: a PRNG key, or None when nothing should be random. In `Cell.step` it is fresh each step.
+        key: a PRNG key, or None if nothing should be random. In `Cell.step` it is fresh each step.
         sequence_key: a key that is the same at every step, or None.
         mask: booleans that mark real steps, or None if all are. It is `[T, *batch]` in `apply`, and
             `[*batch]` in `Cell.step`.
@@ -76,5 +76,5 @@ class Context:
 
 
 def key_for(label: str, key: Any) -> Any:
-    """A key that depends on the label, not the position: adding a layer leaves the others' alone."""
+    """A key that follows the label, not the position, so a new layer changes no other's."""
     return None if key is None else jax.random.fold_in(key, jnp.uint32(zlib.crc32(label.encode())))

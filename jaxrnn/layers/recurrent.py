@@ -123,7 +123,7 @@ class LSTM(_Recurrent):
             `b` and the peepholes are added; and `c'` inside the last `tanh`, with gains `ln_c [H]`.
         gate_activations: the activations of i, f, g and o.
         output_activation: the activation of `c'`.
-        recurrent_dropout: with a key, drop units of the `h` in `h @ w_h`, the same ones at all steps.
+        recurrent_dropout: with a key, drop units of the `h` in `h @ w_h`, the same at all steps.
 
     Example:
         >>> import jaxrnn as rnn
@@ -217,8 +217,8 @@ class GRU(_Recurrent):
         n  = tanh(p_n + (r * h) @ w_n)          without
         h' = z * h + (1 - z) * n
 
-    Its state and its output are `h'`. Its params are `w_x [I, 3H]`, `w_h [H, 3H]` with blocks `w_r`,
-    `w_z` and `w_n`, `b [3H]` and, with `reset_after`, `b_n [H]`.
+    Its state and its output are `h'`. Its params are `w_x [I, 3H]`, `w_h [H, 3H]` with blocks
+    `w_r`, `w_z` and `w_n`, `b [3H]` and, with `reset_after`, `b_n [H]`.
 
     Args:
         hidden_size: H.
@@ -284,7 +284,7 @@ class Elman(_Recurrent):
         hidden_size: H.
         bias: whether there is a `b`.
         activation: replaces `tanh`.
-        recurrent_dropout: with a key, drop units of the `h` in `h @ w_h`, the same ones at all steps.
+        recurrent_dropout: with a key, drop units of the `h` in `h @ w_h`, the same at all steps.
 
     Example:
         >>> import jaxrnn as rnn

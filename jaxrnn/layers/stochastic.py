@@ -27,7 +27,7 @@ class Dropout(Layer):
 
     Args:
         rate: the share of entries to zero, in `[0, 1)`.
-        variational: draw one mask per row for all steps (Gal and Ghahramani 2016), not one per step.
+        variational: draw one mask per row for all steps (Gal and Ghahramani 2016).
 
     Example:
         >>> import jaxrnn as rnn
@@ -64,7 +64,7 @@ class Zoneout(Cell):
         state' = keep * state + (1 - keep) * new
 
     With a key, `keep ~ Bernoulli(rate)` for each unit and step; without, `keep = rate`. The output,
-    the params and the shapes are the cell's own. Parts of the state that are not floats are not mixed.
+    the params and the shapes are the cell's own. Only the floats in the state are mixed.
 
     Example:
         >>> import jaxrnn as rnn
@@ -113,5 +113,5 @@ class Zoneout(Cell):
 
 
 def _key_per_leaf(key: Array, tree: PyTree) -> PyTree:
-    structure = jax.tree.structure(tree)
-    return structure.unflatten(jax.random.split(key, structure.num_leaves))
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, jax.random.split(key, len(leaves)))

@@ -128,7 +128,7 @@ def apply(
     Args:
         model: any layer.
         params: its params.
-        xs: `[T, *batch, features]`, or a pytree of such arrays. There may be any number of batch axes.
+        xs: `[T, *batch, features]`, with any number of batch axes; or a pytree of such arrays.
         state: the state before the first step. By default it is `reset_state`.
         lengths: integers `[*batch]`, shorthand for `sequence_mask(lengths, T)`.
         mask: booleans `[T, *batch]`, True at real steps. A masked step is as if it were not there:
@@ -176,9 +176,9 @@ def step(
 ) -> tuple[PyTree, PyTree]:
     """Runs `model` for one step, and returns `(state, y)`.
 
-    It is `apply` without the time axis: `x` and `y` are `[*batch, features]`, and `mask` and `reset`
-    are `[*batch]`. It raises for a model that reads the future. Each call with a key draws new masks,
-    even those that `apply` holds fixed over a sequence.
+    It is `apply` without the time axis: `x` and `y` are `[*batch, features]`, and `mask` and
+    `reset` are `[*batch]`. It raises for a model that reads the future. Each call with a key draws
+    new masks, even those that `apply` holds fixed over a sequence.
 
     Example:
         >>> import jaxrnn as rnn

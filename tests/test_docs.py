@@ -1,0 +1,30 @@
+"""The Python in the README and the manual runs, one page at a time."""
+
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parent.parent
+PAGES = {p.name: p for p in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+
+
+def snippets(name):
+    return re.findall(
+        r"^```python\n(.*?)^```", PAGES[name].read_text("utf-8"), re.DOTALL | re.MULTILINE
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if snippets(name)])
+def test_snippets_run(name):
+    command = [sys.executable, "-c", "\n".join(snippets(name))]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    links = re.findall(r"\]\((?!http)([^)#]+)", PAGES[name].read_text("utf-8"))
+    assert [link for link in links if not (PAGES[name].parent / link).exists()] == []
