@@ -1,5 +1,6 @@
 """Turns what users pass into arrays, and says what is wrong when it cannot."""
 
+import contextlib
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -30,6 +31,9 @@ def as_array(value: Any, name: str) -> Any:
 def as_arrays(tree: PyTree, name: str) -> PyTree:
     """A pytree of arrays, in which a nested list of plain numbers is one array."""
 
+    if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree)):
+        return tree  # the usual case, and streaming by `step` meets it thousands of times a second
+
     def convert(path: Any, leaf: Any) -> Any:
         return leaf if isinstance(leaf, jax.Array) else as_array(leaf, name_at(name, path))
 
@@ -46,8 +50,9 @@ def _is_list_of_numbers(node: Any) -> bool:
 
 def as_key(key: Any) -> Array:
     """One typed PRNG key, from either kind of key."""
-    if hasattr(key, "dtype") and key.dtype == jnp.uint32 and key.shape == (2,):
-        return jax.random.wrap_key_data(key)
+    if hasattr(key, "dtype") and key.dtype == jnp.uint32:
+        with contextlib.suppress(TypeError):
+            key = jax.random.wrap_key_data(key)
     if not (is_key(key) and key.shape == ()):
         raise ValueError(f"key must be one key from jax.random.key, but is {describe(key)}")
     return key
@@ -111,9 +116,10 @@ def conform(value: Any, template: PyTree, name: str) -> PyTree:
     if hasattr(template, "shape"):
         return _conform_leaf(value, template, name)
     if isinstance(template, dict):
+        if isinstance(value, Mapping):  # checkpoint formats drop what holds no array
+            value = {k: v for k, v in template.items() if not jax.tree.leaves(v)} | dict(value)
         if not isinstance(value, Mapping) or set(value) != set(template):
             raise ValueError(f"{name} must be {describe(template)}, but is {describe(value)}")
-        value = dict(value)
     elif isinstance(template, list | tuple):
         if not isinstance(value, list | tuple) or len(value) != len(template):
             raise ValueError(f"{name} must be {describe(template)}, but is {describe(value)}")

@@ -37,6 +37,16 @@ def at_least_float32(dtype: DType) -> DType:
     return jnp.dtype(dtype if jnp.dtype(dtype).itemsize >= 4 else jnp.float32)
 
 
+def can_adopt(array: Array, dtype: DType) -> bool:
+    """Whether `array` stands for a Python scalar, and `dtype` is of its kind or a wider one."""
+    kinds = jnp.integer, jnp.floating, jnp.complexfloating
+    own, other = (
+        next((i for i, kind in enumerate(kinds) if jnp.issubdtype(d, kind)), -1)
+        for d in (array.dtype, dtype)
+    )
+    return jax.typeof(array).weak_type and own <= other
+
+
 def zeros_of(array_type: ArrayType) -> Array:
     if jnp.issubdtype(array_type.dtype, jax.dtypes.prng_key):  # the call below would give float0
         return distribute_like(jnp.zeros(array_type.shape, array_type.dtype), array_type)

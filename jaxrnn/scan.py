@@ -11,7 +11,7 @@ from jaxrnn import _layout, _loop
 from jaxrnn._checks import as_arrays, check_batch_axes, check_count, conform, describe, name_at
 from jaxrnn._masks import choose, resets_going_back, zero_unless
 from jaxrnn._shapes import checked_arrays
-from jaxrnn._types import Array, ArrayLike, PyTree, at_least_float32
+from jaxrnn._types import Array, ArrayLike, PyTree, at_least_float32, can_adopt
 from jaxrnn.cells import fused_gru_update
 
 
@@ -185,10 +185,9 @@ def _checked_result(result: Any, given: PyTree, name: str) -> tuple[PyTree, PyTr
         )
 
     def check_leaf(path: Any, old: Array, new: Array) -> Array:
-        # A Python scalar, on either side, takes the other's dtype.
-        if jax.typeof(new).weak_type and not jax.typeof(old).weak_type:
-            new = new.astype(old.dtype) if jnp.can_cast(new.dtype, old.dtype, "same_kind") else new
-        if new.shape != old.shape or (new.dtype != old.dtype and not jax.typeof(old).weak_type):
+        if not jax.typeof(old).weak_type and can_adopt(new, old.dtype):
+            new = new.astype(old.dtype)
+        if new.shape != old.shape or not (new.dtype == old.dtype or can_adopt(old, new.dtype)):
             raise ValueError(
                 f"{name} must keep the shape and dtype of {name_at('state', path)}, "
                 f"{describe(old)}, but returned {describe(new)}"

@@ -207,7 +207,7 @@ def _flipped(ctx: Context) -> Context:
 
 
 def _refuse_single_step(layer: Layer, ctx: Context) -> None:
-    if ctx.layout.time_axis is None:
+    if ctx._layout.time_axis is None:
         raise ValueError(
             f"step cannot run {label_of(layer, ctx)}, which reads the future: use apply"
         )
@@ -356,7 +356,7 @@ def _check_same_shapes(
     left: PyTree, right: PyTree, action: str, ctx: Context, any_width: bool = False
 ) -> None:
     def shapes(tree: PyTree, stop: int | None = None) -> PyTree:
-        return jax.tree.map(lambda leaf: ctx.layout.shape_of(leaf.shape[1:stop]), tree)
+        return jax.tree.map(lambda leaf: ctx._layout.shape_of(leaf.shape[1:stop]), tree)
 
     stop = -1 if any_width else None
     if shapes(left, stop) != shapes(right, stop):

@@ -84,11 +84,44 @@ def _spike(v):
     return (v > 0).astype(v.dtype)
 
 
-_spike.defvjp(lambda v: (_spike(v), v), lambda v, d: (d / (1 + v**2),))
+_spike.defvjp(lambda v: ((v > 0).astype(v.dtype), v), lambda v, d: (d / (1 + v**2),))
 
 
 def surrogate_gradient(p, h, x):
     return 0.9 * h + _spike(h) @ p["a"] + x @ p["b"], _spike(h)
+
+
+@jax.custom_vjp
+def _clip_gradient(v):
+    return v
+
+
+_clip_gradient.defvjp(lambda v: (v, None), lambda _, d: (jnp.clip(d, -0.1, 0.1),))
+
+
+def clipped_gradients(p, h, x):
+    x = _clip_gradient(x)
+    h = jnp.tanh(h @ _clip_gradient(p["a"]) + x @ p["b"]) + x
+    return h, h
+
+
+def callback(p, h, x):
+    is_high = jax.pure_callback(np.logical_not, jax.ShapeDtypeStruct(h.shape, bool), h < 0)
+    h = jnp.tanh(is_high.astype(h.dtype) @ p["a"] + h + x)
+    return h, h
+
+
+def fast_generator(p, h, x):
+    key = jax.random.fold_in(jax.random.key(0, impl="rbg"), (100 * abs(p["v"][0])).astype(int))
+    key = jax.random.fold_in(key, (x.sum() > 1e9).astype(int))  # always 0, but not known to be
+    is_kept = jax.random.bernoulli(key, 0.5, h.shape)
+    h = jnp.tanh(jnp.where(is_kept, h, 0) @ p["a"] + jnp.where(is_kept, x, 0) @ p["b"])
+    return h, h
+
+
+def scalar_weight(p, h, x):
+    h = jnp.tanh(jnp.dot(h, p["v"][0]) + x)
+    return h, h
 
 
 def control_flow(p, h, x):
@@ -113,7 +146,7 @@ STEPS = {
         *(gated, tied_weights, product_used_twice, input_network, weights_on_the_left),
         *(block_diagonal, convolution, attention, greedy_feedback, no_products, ignores_the_state),
         *(stopped_gradient, surrogate_gradient, control_flow, jitted_and_checkpointed),
-        complex_rotation,
+        *(complex_rotation, clipped_gradients, callback, fast_generator, scalar_weight),
     )
 }
 

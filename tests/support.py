@@ -63,7 +63,7 @@ def score(tree):
     total = 0.0
     for leaf in jax.tree.leaves(tree):
         if jnp.issubdtype(leaf.dtype, jnp.floating):
-            phases = np.arange(leaf.size).reshape(leaf.shape).astype(leaf.dtype)
+            phases = (np.arange(leaf.size) % (2 * np.pi)).reshape(leaf.shape).astype(leaf.dtype)
             total += jnp.sin(leaf + phases).sum().astype(default_float())
     return total
 

@@ -140,3 +140,15 @@ def test_source_uses_no_private_jax_and_writes_no_derivative_rule_by_hand():
     sources = {p.name: p.read_text() for p in pathlib.Path(rnn.__file__).parent.rglob("*.py")}
     assert not [name for name, text in sources.items() if re.search(r"jax\._src|\.defvjp", text)]
     assert [name for name, text in sources.items() if ".defjvp" in text] == ["backward.py"]
+
+
+@each("model", MODELS)
+def test_the_built_in_layers_get_the_tuned_loop(model):
+    model, xs = (
+        rnn.Stack([model, rnn.Zoneout(rnn.GRU(2, activation="gelu"), 0.1)]),
+        normal(4, 2, WIDTH),
+    )
+    run = jax.make_jaxpr(lambda p: rnn.apply(model, p, xs, lengths=[4, 2], key=KEY))
+    program = str(run(random_params(model, xs)))
+    assert "time_loop[" in program
+    assert "scan[" not in program

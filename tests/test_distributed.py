@@ -13,7 +13,7 @@ EXAMPLE = pathlib.Path(__file__).parent.parent / "examples" / "distributed.py"
 
 def losses_of(*argument_lists):
     """Starts one process for each list, and returns the losses that each prints."""
-    command = [sys.executable, EXAMPLE, "--updates", "31"]
+    command = [sys.executable, EXAMPLE, "--updates", "61"]
     processes = [
         subprocess.Popen([*command, *arguments], stdout=subprocess.PIPE, text=True)
         for arguments in argument_lists

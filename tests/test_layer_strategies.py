@@ -151,3 +151,18 @@ def test_a_deep_stack_compiles_few_loops():
     xs = normal(4, 2, 3)
     program = jax.jit(rnn.apply).lower(DEEP, random_params(DEEP, xs), xs).as_text()
     assert program.count("stablehlo.while") == 3  # the first layer; the others; their steps
+
+
+def test_repeats_with_neither_params_nor_state():
+    xs = normal(4, 2, 3)
+    assert_close(rnn.apply(rnn.Stack([rnn.Dropout(0.1)] * _repeats.MIN_REPEATS), {}, xs)[1], xs)
+
+
+def test_a_large_batch_on_a_mesh_of_one_device(patch):
+    patch(strategy, "has_one_cpu_device", lambda: True)
+    model, xs, lengths = rnn.GRU(128), normal(34, 64, 3), np.arange(64) // 2
+    params = rnn.init(model, KEY, xs, dtype=jnp.float64)
+    mesh = jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType.Explicit,))
+    placed = jax.device_put(xs, jax.NamedSharding(mesh, jax.P(None, "rows")))
+    found = jax.device_get(rnn.apply(model, params, placed, lengths=lengths))
+    assert_close(found, rnn.apply(model, params, xs, lengths=lengths))

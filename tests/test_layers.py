@@ -114,10 +114,10 @@ def test_a_stack_keeps_its_order(labels):
     assert model != rnn.Stack(dict(reversed(layers.items())))
 
 
-def test_a_layer_without_params_may_be_missing_from_them():
+def test_empty_entries_may_be_missing_from_params_and_state():
     model = rnn.Stack([rnn.Dropout(0.1), rnn.Dense(2)])
     params = random_params(model, XS)
-    assert_close(rnn.apply(model, {"1": params["1"]}, XS), rnn.apply(model, params, XS))
+    assert_close(rnn.apply(model, {"1": params["1"]}, XS, state={}), rnn.apply(model, params, XS))
 
 
 @pytest.mark.parametrize("merge", ["concat", "sum", "mul", "mean"])

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import jaxlib
 import pytest
 from steps import STEPS, comparable
-from support import TRANSFORMS, assert_close, each, with_gradient
+from support import TRANSFORMS, assert_close, each, normal, with_gradient
 
+import jaxrnn as rnn
 from jaxrnn._loop import lowering, strategy
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -68,7 +69,7 @@ def test_on_every_step(forced, step):
     assert_close(with_gradient(ours, *arguments), with_gradient(plain, *arguments))
 
 
-@pytest.mark.skipif(not jaxlib.__version__.startswith("0.10."), reason="XLA marks loops itself")
+@pytest.mark.skipif(jaxlib.__version__ != "0.10.2", reason="XLA marks loops itself")
 @pytest.mark.parametrize(
     ("step", "batch", "is_marked"),
     [(in_blocks, 1, True), (in_blocks, 2, False), (STEPS["convolution"], 1, False)],
@@ -77,3 +78,51 @@ def test_only_simple_loops_on_one_row_become_one_kernel(step, batch, is_marked):
     ours, _, arguments = comparable(step, batch=batch)
     program = jax.jit(TRANSFORMS["grad"](ours)).lower(*arguments).as_text()
     assert ("xla_cpu_small_call" in program) == is_marked
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("inputs", "hidden"),
+    [(1, 1), (1024, 1), (5000, 1), (5000, 2), (1000, 24), (2, 256), (256, 255)],
+)
+def test_one_row_at_the_edges_of_what_one_kernel_allows(inputs, hidden, dtype):
+    def run(loop):
+        def of_weights(w_x, w_h):
+            def step(h, x):
+                h = jnp.tanh(x @ w_x + h @ w_h + x.mean())
+                return h, h
+
+            return loop(step, jnp.zeros(hidden, dtype), normal(3, inputs).astype(dtype))
+
+        weights = normal(inputs, hidden) / inputs, normal(hidden, hidden) / hidden
+        return with_gradient(of_weights, *(w.astype(dtype) for w in weights))
+
+    assert_close(run(rnn.time_loop), run(jax.lax.scan), 2e-5 if dtype == "float32" else None)
+
+
+ODD_STEPS = {
+    "unused_input": lambda w, h, x: (jnp.tanh(h @ w), h),
+    "unused_state": lambda w, h, x: (x @ w, x),
+    "idle_state": lambda w, h, x: (h, x @ w),
+    "constant_results": lambda w, h, x: (jnp.ones_like(h), jnp.zeros(0)),
+    "cancelled_weight": lambda w, h, x: (jnp.where(True, h + x, h @ w), h),
+    "large_literal": lambda w, h, x: (h @ w, jnp.pad(jnp.ones(9000), 9000) * h[0]),
+}
+
+
+@each("step", ODD_STEPS)
+@pytest.mark.parametrize(
+    ("num_steps", "options"), [(2, {}), (5, {"checkpoint_every": 2}), (4, {"unroll": 4})]
+)
+def test_one_row_where_xla_can_fold_arguments_away(step, num_steps, options):
+    """XLA aborts the process if that leaves a one-kernel loop with an unused argument."""
+    arguments = normal(3, 3), normal(3), normal(num_steps, 3)
+
+    def results(loop):
+        def run(w, h, xs):
+            return loop(functools.partial(step, w), h, xs)
+
+        on_constants = jax.jit(lambda: (run(*arguments), with_gradient(run, *arguments)))
+        return on_constants(), with_gradient(run, *arguments)
+
+    assert_close(results(functools.partial(rnn.time_loop, **options)), results(jax.lax.scan))

@@ -192,6 +192,7 @@ def test_masks_may_differ_under_vmap():
         ),
         (lambda h, x: (h, x.sum()), {"time_major": False}, "y must start with 1 batch axes"),
         (add, {"state": jnp.zeros(3), "lengths": [1, 2]}, "state must start with the batch axes"),
+        (lambda h, x: (x > 0, x), {"state": 1.5, "xs": np.ones(2)}, "float64.*bool"),
         (add, {"xs": None}, "needs num_steps"),
         (add, {"num_steps": 5}, r"num_steps is 5, but xs has shape \(2, 2, 3\)"),
         (add, {"xs": (np.ones((2, 2)), np.ones((3, 2)))}, r"xs\[1\] must start with"),
@@ -206,3 +207,46 @@ def test_masks_may_differ_under_vmap():
 def test_bad_input(step, options, message):
     with pytest.raises(ValueError, match=message):
         rnn.time_loop(step, **{"state": np.zeros((2, 3)), "xs": np.ones((2, 2, 3))} | options)
+
+
+@pytest.mark.parametrize("checkpoint_every", [None, 500])
+def test_a_buffer_in_the_state_is_not_kept_for_every_step(checkpoint_every):
+    def history(w, loop):
+        def step(state, t):
+            h = jnp.tanh(state[0] @ w)
+            return (h, lax.dynamic_update_index_in_dim(state[1], h, t, 0)), None
+
+        return loop(step, (jnp.ones((2, 3)), jnp.zeros((1000, 2, 3))), jnp.arange(1000))[0][1].sum()
+
+    def ours(*arguments):
+        return rnn.time_loop(*arguments, checkpoint_every=checkpoint_every)
+
+    w = normal(3, 3) / 2
+    compiled = jax.jit(jax.grad(lambda w: history(w, ours))).lower(w).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 20 * 1000 * 6 * 8
+    assert_close(compiled(w), jax.grad(history)(w, lax.scan))
+
+
+@pytest.mark.parametrize("name", ["surrogate_gradient", "clipped_gradients"])
+@pytest.mark.parametrize("transform", ["hessian", "grad(grad)"])
+def test_second_derivatives_follow_a_steps_custom_rules(name, transform):
+    ours, plain, arguments = comparable(STEPS[name])
+    found, expected = (jax.jit(TRANSFORMS[transform](f))(*arguments) for f in (ours, plain))
+    assert_close(found, expected)
+
+
+def test_what_the_loss_does_not_read_cannot_spoil_its_gradient():
+    def loss(w, loop):
+        def step(state, x):
+            h, total, count = state
+            not_a_number = jnp.log(-abs(x)) @ w
+            count = lax.while_loop(
+                lambda n: n < 3, lambda n: n + 1, count + lax.stop_gradient(h).sum()
+            )
+            return (jnp.tanh(h @ w + x + count), total + not_a_number, count), (h, not_a_number)
+
+        zeros = jnp.zeros((2, 3))
+        return loop(step, (zeros, zeros, jnp.zeros(())), normal(5, 2, 3))[1][0].sum()
+
+    found, expected = (jax.grad(loss)(normal(3, 3), loop) for loop in (rnn.time_loop, lax.scan))
+    assert_close(found, expected)

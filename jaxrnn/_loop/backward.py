@@ -36,7 +36,11 @@ def run_backward(
     d_results: dict[int, Array],
 ) -> list[Array]:
     """The cotangents of the `perturbed` inputs. `d_results` leaves out those that are zero."""
-    program, active = loop.program, loop.reached_by(perturbed)
+    program = loop.program
+    # What leads to no cotangent is left out, not given zeros: those would turn its inf into NaN.
+    active = loop.reached_by(perturbed) & loop.reaching(
+        (program.state + program.y)[i] for i in d_results
+    )
     weights, state, xs = loop.split(arguments)
     d_ys = {i - len(state): d for i, d in d_results.items() if i >= len(state)}
     backward = Backward(loop, target, active, weights, xs, d_ys)
@@ -49,18 +53,19 @@ def run_backward(
         replayed = forward.run_tile(tile, Progress(read(tape, tile.number), {}, blank))
         return backward.run_tile(tile, d, replayed.tape)
 
+    d_weights = {slot: zeros_of(slot.type) for slot in _among(weights, active)}
     d = Cotangents(
-        {
-            s: zeros_of(s.type).astype(at_least_float32(s.type.dtype))
-            for s in _among(weights, active)
-        },
+        {slot: d.astype(at_least_float32(d.dtype)) for slot, d in d_weights.items()},
         {s: d_results.get(i, zeros_of(s.type)) for i, s in enumerate(state) if s in active},
         _buffers(_among(program.x, active), loop.settings.num_steps),
-        _buffers(backward.active_sites, strategy.tile_size(loop, target)),
+        _buffers([site.result for site in backward.sites], strategy.tile_size(loop, target)),
     )
     d = backward.walk.over_tiles(run_tile, d, xs)
-    found = d.weights | d.state | d.xs
-    return [found[slot].astype(slot.type.dtype) for slot in perturbed]
+    found, given = d.weights | d.state | d.xs, weights | state | xs
+    types = [jax.typeof(given[slot]) for slot in perturbed]
+    return [
+        found.get(s, zeros_of(t)).astype(t.dtype) for s, t in zip(perturbed, types, strict=True)
+    ]
 
 
 class Backward:
@@ -74,9 +79,10 @@ class Backward:
         d_ys: dict[int, Array],
     ):
         self.program, self.weights, self.xs, self.d_ys = loop.program, weights, xs, d_ys
+        # Only dead code reads these, so any value will do.
+        self.unread = {slot: zeros_of(slot.type) for slot in loop.unread_state}
         self.walk = Walk(loop, target, not loop.settings.reverse)
         self.sites = [site for site in loop.sites if site.result in active]
-        self.active_sites = [site.result for site in self.sites]
         # A taped result enters the step under a name of its own, which receives its cotangent.
         self.taped = {s.result: Slot(s.result.type, s.result.kind) for s in loop.sites}
         replays = [self._replay(site, target, active) for site in loop.sites]
@@ -95,19 +101,17 @@ class Backward:
         self, tile: Tile, d: Cotangents, tape: Values, tape_start: Index = 0
     ) -> Cotangents:
         def step(offset: Array, d: Cotangents) -> Cotangents:
-            return self._step(
-                tile.start + offset, offset, self.walk.read(tape, tape_start + offset), d
-            )
+            recorded = self.walk.read(tape, tape_start + offset)
+            return self._step(tile.start + offset, offset, recorded, d)
 
-        in_loop = d._replace(
-            weights=_pick(d.weights, self.loop_weights), xs=_pick(d.xs, self.loop_xs)
-        )
+        d_weights, d_xs = _pick(d.weights, self.loop_weights), _pick(d.xs, self.loop_xs)
+        in_loop = d._replace(weights=d_weights, xs=d_xs)
         in_loop = self.walk.over_steps(step, in_loop, tile)
         d = in_loop._replace(weights=d.weights | in_loop.weights, xs=d.xs | in_loop.xs)
         return self._after_tile(tile, Tile(0, tape_start, tile.size).of(tape), d)
 
     def _step(self, t: Index, offset: Array, recorded: Values, d: Cotangents) -> Cotangents:
-        known = self.weights | self.walk.read(self.xs, t)
+        known = self.weights | self.unread | self.walk.read(self.xs, t)
         known |= {self.taped.get(slot, slot): value for slot, value in recorded.items()}
         new_state = dict(zip(self.program.state, self.program.new_state, strict=True))
         outputs = [*(new_state[slot] for slot in d.state), *(self.program.y[i] for i in self.d_ys)]
@@ -128,14 +132,14 @@ class Backward:
         early = [term.operand for site in self.sites for term in site.input_terms]
         xs = tile.of(self.xs)
 
-        def each_step(slots: list[Slot], weights: Values, inputs: Values) -> Values:
-            compute = jax.vmap(
-                lambda v: evaluate(self.program.ops, slots, weights | v), axis_size=tile.size
-            )
-            return bind(slots, compute(inputs))
+        def each_step(slots: list[Slot], fixed: Values, inputs: Values) -> Values:
+            def one_step(values: Values) -> list[Array]:
+                return evaluate(self.program.ops, slots, fixed | values)
+
+            return bind(slots, jax.vmap(one_step, axis_size=tile.size)(inputs))
 
         # The loop has dealt with all that lies behind a recurrent operand, so those hold still.
-        held = each_step(late, self.weights, xs | recorded)
+        held = each_step(late, self.weights | self.unread, xs | recorded)
 
         def over_tile(varied_weights: Values, varied_xs: Values) -> Values:
             weights = self.weights | varied_weights

@@ -29,16 +29,17 @@ from jaxrnn._types import Array, ArrayType, is_inexact, zeros_of
 def loop_jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, loop: Loop, types: Any, **_: Any
 ) -> Any:
-    fast = functools.partial(run_forward, loop=loop, record=True)
-    results = pass_p.bind(
-        *primals, fast=fast, plain=loop.plain, types=(*types, *loop.tape.values())
-    )
-    results, tape = results[: len(types)], results[len(types) :]
-
     given = _nonzero(tangents)
     active = loop.reached_by(loop.program.inputs[i] for i in given)
+    loop = loop.for_gradient(active)
     moved = [i for i, slot in enumerate(loop.program.state + loop.program.y) if slot in active]
     linear = _Linear(loop, tuple(given), tuple(moved))
+
+    fast = functools.partial(run_forward, loop=loop, record=True)
+    results = pass_p.bind(
+        *primals, fast=fast, plain=linear.values, types=(*types, *loop.tape.values())
+    )
+    results, tape = results[: len(types)], results[len(types) :]
     moved_types = tuple(types[i].to_tangent_aval() for i in moved)
     found = tangent_p.bind(*primals, *tape, *given.values(), linear=linear, types=moved_types)
     return results, _with_zeros(dict(zip(moved, found, strict=True)), types)
@@ -50,7 +51,8 @@ def loop_transpose(
     """For a loop that is itself linear, as in `jax.linear_transpose`."""
     linear = [i for i, argument in enumerate(arguments) if ad.is_undefined_primal(argument)]
     examples = [zeros_of(arguments[i].aval) for i in linear]
-    _, pull = jax.vjp(_varying(loop.plain, arguments, linear), *examples)
+    function: Any = _varying(loop.plain, arguments, linear)
+    _, pull = jax.vjp(function, *examples)
     pulled = pull(list(map(ad.instantiate_zeros, cotangents)))
     found = dict(zip(linear, pulled, strict=True))
     return [found.get(i) for i in range(len(arguments))]
@@ -74,6 +76,11 @@ class _Linear:
         varied = _varying(self.loop.plain, primals, self.perturbed)
         inputs = [primals[i] for i in self.perturbed]
         return lambda *xs: [y for i, y in enumerate(varied(*xs)) if i in self.moved], inputs
+
+    def values(self, *primals: Array) -> list[Array]:
+        """The loop's results as its derivative computes them: by the custom rules in its step."""
+        function: Any = _varying(self.loop.plain, primals, self.perturbed)
+        return jax.vjp(function, *(primals[i] for i in self.perturbed))[0]
 
     def push(self, *arguments: Array) -> list[Array]:
         primals, _, tangents = self.split(arguments)

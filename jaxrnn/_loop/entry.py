@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import ad, batching
 
 from jaxrnn._loop.carry import Step, trace_step
@@ -15,7 +15,7 @@ from jaxrnn._loop.forward import run_forward
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.lowering import late_primitive
 from jaxrnn._loop.plain import Settings, plain_scan
-from jaxrnn._loop.program import to_program
+from jaxrnn._loop.program import equations_in, to_program
 from jaxrnn._types import Array, PyTree, blank_step, over_time, zeros_of
 
 
@@ -37,20 +37,36 @@ def scan(step: Step, state: PyTree, xs: PyTree, settings: Settings) -> tuple[PyT
     elif settings.num_steps == 1:
         state, y = traced_step(state, [x[0] for x in xs])
         ys = [jnp.expand_dims(leaf, 0) for leaf in y]
-    elif jaxpr.effects or _has_symbolic_shapes(settings.num_steps, *state, *xs, *jaxpr.consts):
-        # Effects must happen once and in order, and a strategy needs sizes.
-        state, ys = plain_scan(traced_step, state, xs, settings)
-    else:
-        program, weights = to_program(jaxpr, len(state))
-        loop = Loop(program, settings)
+    elif tuned := _tuned_form(jaxpr, state, xs, settings):
+        loop, weights = tuned
         results = loop_p.bind(*weights, *state, *xs, loop=loop, types=loop.result_types)
         state, ys = results[: len(state)], results[len(state) :]
+    else:
+        state, ys = plain_scan(traced_step, state, xs, settings)
     return jax.tree.unflatten(result_tree, [*state, *ys])
 
 
-def _has_symbolic_shapes(num_steps: int, *arrays: Array) -> bool:
-    sizes = [num_steps, *(size for array in arrays for size in jax.typeof(array).shape)]
-    return any(map(jax.export.is_symbolic_dim, sizes))
+def _tuned_form(
+    jaxpr: ClosedJaxpr, state: list[Array], xs: list[Array], settings: Settings
+) -> tuple[Loop, list[Array]] | None:
+    """The loop and its weights, unless rearranging it could change its results."""
+    sizes = [size for array in (*state, *xs, *jaxpr.consts) for size in jax.typeof(array).shape]
+    if jaxpr.effects or any(map(jax.export.is_symbolic_dim, [settings.num_steps, *sizes])):
+        return None  # effects must happen once and in order, and a strategy needs sizes
+    program, weights = to_program(jaxpr, len(state))
+    equations = (inner for op in program.ops if op.eqn for inner in equations_in(op.eqn))
+    return (Loop(program, settings), weights) if all(map(_maps_over_time, equations)) else None
+
+
+def _maps_over_time(eqn: JaxprEqn) -> bool:
+    """Whether `vmap` over a tile of steps computes what the steps would, one by one."""
+    name = eqn.primitive.name
+    if name.startswith("random_"):  # other generators draw other bits under vmap
+        dtypes = (str(atom.aval.dtype) for atom in (*eqn.invars, *eqn.outvars))  # type: ignore[attr-defined]
+        return all(dtype == "key<fry>" for dtype in dtypes if dtype.startswith("key"))
+    if name in ("rng_bit_generator", "rng_uniform", "pure_callback", "ffi_call"):
+        return False
+    return eqn.primitive in batching.fancy_primitive_batchers or any(jaxprs_in_params(eqn.params))
 
 
 def _loop_batch(

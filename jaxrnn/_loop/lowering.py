@@ -44,8 +44,9 @@ def late_primitive(name: str, run: Flat) -> Primitive:
     return primitive
 
 
-def _note_unused_results(is_used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _note_unused_results(is_used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Adds the param `unused`, since XLA cannot remove an unread buffer from nested loops."""
+    eqn = rest[-1]  # newer versions of JAX pass another argument before it
     if not any(is_used):
         return [False] * len(eqn.invars), None
     unused = tuple(i for i, used in enumerate(is_used) if not used)

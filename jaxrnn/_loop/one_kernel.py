@@ -2,8 +2,8 @@
 
 XLA does this by itself for loops of a few hundred bytes, by marking a call. The same mark works for
 larger loops, but the function cannot then call XLA's libraries, and compilation fails if it would.
-So the mark goes only on code that is known not to, and only under the jaxlib that needs it: later
-ones mark such loops themselves.
+So the mark goes only on code that is known not to, and only under the one jaxlib that it was
+tested on. jaxlib 0.12 marks such loops itself.
 """
 
 import math
@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import jax
 import jaxlib.version
+from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, jaxpr_as_fun, jaxprs_in_params
 
@@ -74,19 +75,20 @@ _INLINE = frozenset(
 
 
 def as_one_kernel(run: Callable[[Carry], Carry], carry: Carry) -> Carry:
-    """Returns `run(carry)`."""
-    if not jaxlib.version.__version__.startswith("0.10."):
+    """Returns `run(carry)`, where `run` is a loop of at least two iterations."""
+    if jaxlib.version.__version__ != "0.10.2":
         return run(carry)
     closed = jax.make_jaxpr(run)(carry)
     leaves, tree = jax.tree.flatten(carry)
     if not _is_inline(closed.jaxpr):
         return jax.tree.unflatten(tree, jaxpr_as_fun(closed)(*leaves))
 
-    def kernel(*arguments: list[Any]) -> Any:
-        # XLA aborts on an argument that nothing uses, so all of them are also returned.
-        return jax.core.eval_jaxpr(closed.jaxpr, arguments[0], *arguments[1]), arguments
+    # XLA aborts if the function has an argument that it does not use. The loop uses its carry, so
+    # the others are returned as well; and the barrier keeps constants from being moved inside.
+    def kernel(fixed: list[Any], leaves: list[Any]) -> Any:
+        return jax.core.eval_jaxpr(closed.jaxpr, fixed, *leaves), fixed
 
-    results, _ = jax.jit(kernel)(closed.consts, leaves)
+    results, _ = jax.jit(kernel)(*lax.optimization_barrier((closed.consts, leaves)))
     marked = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
     return jax.tree.unflatten(tree, marked)
 
@@ -100,10 +102,8 @@ def _is_inline(jaxpr: Jaxpr) -> bool:
             allowed = types[0].size <= _MAX_REDUCTION
         else:
             allowed = eqn.primitive.name in _INLINE
-        has_plain_dtypes = all(t.dtype.name in _DTYPES for t in types)
-        if not (
-            allowed and has_plain_dtypes and all(map(_is_inline, jaxprs_in_params(eqn.params)))
-        ):
+        is_ordinary = all(t.dtype.name in _DTYPES and t.size for t in types)
+        if not (allowed and is_ordinary and all(map(_is_inline, jaxprs_in_params(eqn.params)))):
             return False
     return True
 
@@ -112,4 +112,4 @@ def _is_small_vector_product(dimension_numbers: Any, left: Any, right: Any) -> b
     (summed_axes, _), (batch_axes, _) = dimension_numbers
     smaller, larger = sorted((left.size, right.size))
     depth = math.prod(left.shape[axis] for axis in summed_axes)
-    return not batch_axes and smaller == depth > 1 and larger <= _MAX_MATRIX
+    return not batch_axes and 1 < smaller == depth <= _MAX_REDUCTION and larger <= _MAX_MATRIX

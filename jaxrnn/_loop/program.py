@@ -4,13 +4,13 @@ import dataclasses
 import enum
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, primitives
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params, primitives
 
 from jaxrnn._types import Array, ArrayType
 
@@ -142,10 +142,21 @@ def _append_ops(
             outputs = _append_ops(eqn.params["jaxpr"], inputs, ops, constants)
         else:
             kind = max((slot.kind for slot in inputs), default=Kind.LITERAL)
+            if any(inner.primitive is primitives.custom_vjp_call_p for inner in equations_in(eqn)):
+                # Such a rule may be nonlinear, like clipping: it must see each step's cotangent.
+                kind = Kind.RECURRENT
             outputs = [Slot(var.aval, kind) for var in eqn.outvars]
             ops.append(Op(functools.partial(_run_equation, eqn), inputs, outputs, eqn))
         slots.update(zip(eqn.outvars, outputs, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def equations_in(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The equation, and all those inside it."""
+    yield eqn
+    for jaxpr in jaxprs_in_params(eqn.params):
+        for inner in jaxpr.eqns:
+            yield from equations_in(inner)
 
 
 def _is_plain_jit(eqn: JaxprEqn) -> bool:

@@ -11,7 +11,7 @@ from jax import lax
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.program import Slot
 from jaxrnn._loop.sites import Site, Term
-from jaxrnn._types import Array
+from jaxrnn._types import Array, PyTree
 
 _CORE_CACHE_BYTES = 2**19  # a modest level 2 cache
 _CPU_TILE_BYTES = 2**23  # the products of a tile stay in the shared cache
@@ -80,7 +80,7 @@ def joins_products(site: Site, target: Target) -> bool:
     return extra < _SMALL_PRODUCT or total >= _THREADED_PRODUCT
 
 
-def pairs_rows(mask: Array, recurrent_weight: Array) -> bool:
+def pairs_rows(mask: Array, recurrent_weight: Array, others: PyTree) -> bool:
     """Whether to run a padded batch as half as many lanes, of two rows each.
 
     It pays where padding is skipped, which is on a lone CPU. A batch with no padding takes twice
@@ -95,7 +95,7 @@ def pairs_rows(mask: Array, recurrent_weight: Array) -> bool:
         and lanes * recurrent_weight.size >= _SMALL_PRODUCT
         and num_steps * lanes >= 2 * _TILE_ROWS
         and has_one_cpu_device()
-        and jax.typeof(mask).sharding.mesh.empty
+        and all(jax.typeof(a).sharding.mesh.empty for a in jax.tree.leaves((mask, others)))
     )
 
 
@@ -153,7 +153,9 @@ def tries_one_kernel(loop: Loop, target: Target) -> bool:
     """
     terms = [term for site in loop.sites for term in site.recurrent_terms]
     is_small = _size(term.weight for term in terms) <= _CORE_CACHE_BYTES
-    has_one_row = all(term.operand.type.size <= max(term.weight.type.shape) for term in terms)
+    has_one_row = all(
+        term.operand.type.size <= max(term.weight.type.shape, default=1) for term in terms
+    )
     return target.lone_cpu and not (target.vmapped or target.exported) and is_small and has_one_row
 
 

@@ -82,15 +82,15 @@ class Walk:
     def over_steps(self, body: Callable[[Array, Carry], Carry], carry: Carry, tile: Tile) -> Carry:
         """Calls `body` with each step's offset into the tile."""
 
+        unroll = self.loop.settings.unroll or 1
+
         def one_step(count: Array, carry: Carry) -> Carry:
             return body(tile.size - 1 - count if self.reverse else count, carry)
 
         def run(carry: Carry) -> Carry:
-            return lax.fori_loop(
-                0, tile.size, one_step, carry, unroll=self.loop.settings.unroll or 1
-            )
+            return lax.fori_loop(0, tile.size, one_step, carry, unroll=unroll)
 
-        if strategy.tries_one_kernel(self.loop, self.target):
+        if tile.size >= 2 * unroll and strategy.tries_one_kernel(self.loop, self.target):
             return as_one_kernel(run, carry)
         return run(carry)
 
@@ -98,11 +98,13 @@ class Walk:
         """One step of each buffer, read in the blocks that the step will cut it into."""
 
         def block(buffer: Array, start: int, stop: int) -> Array:
-            corner = [jnp.full_like(index, at) for at in (*[0] * (buffer.ndim - 2), start)]
-            shape = 1, *buffer.shape[1:-1], stop - start
-            return lax.dynamic_slice(buffer, [index, *corner], shape, allow_negative_indices=False)[
-                0
+            corner = [
+                index,
+                *(jnp.full_like(index, at) for at in [0] * (buffer.ndim - 2) + [start]),
             ]
+            shape = 1, *buffer.shape[1:-1], stop - start
+            piece = lax.dynamic_slice(buffer, corner, shape, allow_negative_indices=False)
+            return piece[0]
 
         def in_blocks(slot: Slot, buffer: Array) -> Array:
             edges = strategy.block_edges(self.loop, self.target, slot)

@@ -82,7 +82,7 @@ def _blaming_params(layer: Layer, params: PyTree, x: PyTree, ctx: Context) -> It
         try:
             conform(params, expected, ctx.name("params"))
         except ValueError as mismatch:
-            shapes = jax.tree.map(lambda leaf: ctx.layout.shape_of(leaf.shape), x)
+            shapes = jax.tree.map(lambda leaf: ctx._layout.shape_of(leaf.shape), x)
             raise ValueError(
                 f"{label_of(layer, ctx)} cannot run on an input of shape {shapes}: {mismatch}"
             ) from error

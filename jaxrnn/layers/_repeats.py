@@ -64,7 +64,8 @@ def _run_as_loop(parts: list[Part], states: PyTree, xs: PyTree) -> tuple[dict[st
 
     own_fields = "key", "sequence_key", "reset_state"
     each = [(p.params, states[p.label], {f: getattr(p.ctx, f) for f in own_fields}) for p in parts]
-    ys, stacked = lax.scan(one_layer, xs, jax.tree.map(lambda *leaves: jnp.stack(leaves), *each))
+    together = jax.tree.map(lambda *leaves: jnp.stack(leaves), *each)
+    ys, stacked = lax.scan(one_layer, xs, together, length=len(parts))
     leaves, tree = jax.tree.flatten(stacked)
     leaves = [jnp.unstack(leaf) for leaf in leaves]
     return {

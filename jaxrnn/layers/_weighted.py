@@ -88,5 +88,5 @@ def product_dtype(params: Params, x: Array) -> DType:
 
 
 def input_shape(x: Array, ctx: Context) -> str:
-    name = "x" if ctx.layout.time_axis is None else "xs"
-    return f"{name} has shape {ctx.layout.shape_of(x.shape)}"
+    name = "x" if ctx._layout.time_axis is None else "xs"
+    return f"{name} has shape {ctx._layout.shape_of(x.shape)}"

@@ -156,7 +156,7 @@ class Cell(Layer):
 def label_of(layer: Layer, ctx: Context) -> str:
     """How an error names a layer: `LSTM 'enc/forward'`."""
     name = type(layer).__name__
-    return f"{name} {'/'.join(ctx.path)!r}" if ctx.path else name
+    return f"{name} {'/'.join(ctx._path)!r}" if ctx._path else name
 
 
 def check_layer(layer: Any, name: str) -> None:

@@ -27,12 +27,10 @@ class Context:
         checkpoint_every: the caller's setting, for `time_loop`.
         unroll: the caller's setting, for `time_loop`.
         dtype: the dtype that `init` was asked for.
-        path: the labels that lead to this layer.
-        layout: how the caller laid out the inputs. Layers read `batch_shape` instead.
 
     Example:
-        >>> Context(constants=1.0).child("enc").path
-        ('enc',)
+        >>> Context(constants=1.0).child("enc").constants
+        1.0
     """
 
     key: Array | None = None
@@ -45,13 +43,13 @@ class Context:
     unroll: int | None = None
     dtype: DType = jnp.float32
     _reverse: bool = False  # set by Reverse for a Cell, whose loop can run backwards by itself
-    path: tuple[str, ...] = ()
-    layout: Layout = dataclasses.field(default_factory=lambda: Layout(1, (), 0))
+    _path: tuple[str, ...] = ()  # only for errors: equal layers may share one trace
+    _layout: Layout = dataclasses.field(default_factory=lambda: Layout(1, (), 0))
 
     @property
     def batch_shape(self) -> Shape:
         """The batch axes, with which each step's input and output start."""
-        return self.layout.batch_shape
+        return self._layout.batch_shape
 
     def replace(self, **changes: Any) -> "Context":
         """A copy with some fields changed."""
@@ -67,12 +65,12 @@ class Context:
             key=key_for(label, self.key),
             sequence_key=key_for(label, self.sequence_key),
             reset_state=self.reset_state.get(label) if has_parts else self.reset_state,
-            path=(*self.path, label),
+            _path=(*self._path, label),
         )
 
     def name(self, root: str) -> str:
         """How the caller would write this layer's part of an argument: `params['enc']`."""
-        return root + "".join(f"[{label!r}]" for label in self.path)
+        return root + "".join(f"[{label!r}]" for label in self._path)
 
 
 def key_for(label: str, key: Any) -> Any:

@@ -81,7 +81,7 @@ class _Recurrent(Weighted, Cell):
             or ctx.checkpoint_every is not None
             or (self.recurrent_dropout and ctx.key is not None)
             or type(self) not in (LSTM, GRU, Elman)
-            or not strategy.pairs_rows(ctx.mask, params["w_h"])
+            or not strategy.pairs_rows(ctx.mask, params["w_h"], (params, state, xs))
         ):
             return in_rows(state, xs)
         in_pairs = functools.partial(

@@ -61,7 +61,7 @@ def init(
 def _init(
     model: Layer, layout: Layout, dtype: DType, key: Array, xs: PyTree, constants: PyTree
 ) -> PyTree:
-    ctx = Context(constants=constants, dtype=dtype, layout=layout)
+    ctx = Context(constants=constants, dtype=dtype, _layout=layout)
     params = jax.tree.map(jnp.asarray, model.init(key, blank_step(layout.to_time_major(xs)), ctx))
     return jax.tree.map(
         lambda p: p.astype(dtype) if jnp.isdtype(p.dtype, "real floating") else p, params
@@ -102,7 +102,7 @@ def _initial_state(
     model: Layer, layout: Layout, params: PyTree, x: PyTree, constants: PyTree
 ) -> PyTree:
     # With a time axis, so that a model that cannot stream still has a state to give to `apply`.
-    ctx = Context(constants=constants, layout=Layout(1, layout.batch_shape, 0))
+    ctx = Context(constants=constants, _layout=Layout(1, layout.batch_shape, 0))
     return start_layer(model, params, blank_step(layout.to_time_major(x)), ctx)
 
 
@@ -217,7 +217,7 @@ def last_output(
 
     That is the last real step going forward and the first going backward, merged as `Bidirectional`
     merges. Layers without state at the end of a `Stack`, such as a classifier's head, then act on
-    that result. The arguments are `apply`'s.
+    that one result, so they must treat each step alone. The arguments are `apply`'s.
 
     Returns:
         `[*batch, features]`, with zeros for a row that has no real step.
@@ -276,7 +276,7 @@ def _call(
     xs, layout = _inputs(model, xs, marks, batch_rank, time_major)
     for name, setting in zip(("checkpoint_every", "unroll"), loop_settings, strict=True):
         check_count(setting, name, optional=True)
-    model._check_values(xs, functools.partial(_real_steps, layout, marks), Context(layout=layout))
+    model._check_values(xs, functools.partial(_real_steps, layout, marks), Context(_layout=layout))
     return _run(
         *(model, layout, loop_settings, only_ending),
         *(as_arrays(params, "params"), xs, marks),
@@ -312,7 +312,7 @@ def _run(
     key: Array | None,
 ) -> Any:
     xs = layout.to_time_major(xs)
-    ctx = Context(constants=constants, layout=layout)
+    ctx = Context(constants=constants, _layout=layout)
     start = start_layer(model, params, blank_step(xs), ctx)
     if reset_state is not None:
         start = reset_state = conform(reset_state, start, "reset_state")
