@@ -5,11 +5,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn._checks import is_key
-from jaxrnn._types import Array, PyTree, blank_step
+from jaxrnn._types import Array, PyTree, blank_step, distribute_like
 
 
 def choose(flags: Array, if_set: PyTree, otherwise: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: jnp.where(_against(flags, a), a, b), if_set, otherwise)
+    def pick(a: Array, b: Array) -> Array:
+        # One side may be a default state, which is not yet sharded like the batch.
+        a, b = distribute_like(a, jax.typeof(b)), distribute_like(b, jax.typeof(a))
+        return jnp.where(_against(flags, a), a, b)
+
+    return jax.tree.map(pick, if_set, otherwise)
 
 
 def zero_unless(flags: Array | None, tree: PyTree) -> PyTree:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrnn._checks import check_rate
+from jaxrnn._masks import choose
 from jaxrnn._types import Array, PyTree, Shape, at_least_float32, is_inexact, promoted_dtype
 from jaxrnn.layers.base import Cell, Layer, check_layer
 from jaxrnn.layers.context import Context
@@ -99,7 +100,7 @@ class Zoneout(Cell):
                 return new
             if key is None:
                 return rate * old + (1 - rate) * new
-            return jnp.where(jax.random.bernoulli(key, jnp.float32(rate), new.shape), old, new)
+            return choose(jax.random.bernoulli(key, jnp.float32(rate), new.shape), old, new)
 
         if ctx.key is None:
             new_state, y = self.cell.step(params, state, z, ctx)
