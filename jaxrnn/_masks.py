@@ -10,9 +10,10 @@ from jaxrnn._types import Array, PyTree, blank_step, distribute_like
 
 def choose(flags: Array, if_set: PyTree, otherwise: PyTree) -> PyTree:
     def pick(a: Array, b: Array) -> Array:
-        # One side may be a default state, which is not yet sharded like the batch.
+        # A default state or a random mask is not yet sharded like the batch.
         a, b = distribute_like(a, jax.typeof(b)), distribute_like(b, jax.typeof(a))
-        return jnp.where(_against(flags, a), a, b)
+        which = jnp.broadcast_to(_against(flags, a), a.shape)
+        return jnp.where(distribute_like(which, jax.typeof(a)), a, b)
 
     return jax.tree.map(pick, if_set, otherwise)
 

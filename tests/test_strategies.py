@@ -32,10 +32,10 @@ def as_if_on_an_accelerator(lone_cpu, **others):
     return strategy.Target(False, **others)
 
 
-# At these sizes the default is one tile, joined products, and weights on the right.
+# At these sizes the default is one tile, early sites, joined products, and weights on the right.
 CHOICES = {
     "default": {},
-    "short_tiles": {"tile_size": always(2)},
+    "short_tiles_nothing_early": {"tile_size": always(2), "runs_early": always(False)},
     "divided_products": {"joins_products": always(False), "puts_weights_left": always(True)},
     "accelerator": {"tile_size": always(3), "Target": as_if_on_an_accelerator},
     "one_kernel": {"tile_size": always(2), "batch": 1},

@@ -44,7 +44,7 @@ def run_backward(
     weights, state, xs = loop.split(arguments)
     d_ys = {i - len(state): d for i, d in d_results.items() if i >= len(state)}
     backward = Backward(loop, target, active, weights, xs, d_ys)
-    forward = Forward(loop, target, weights, xs) if loop.settings.checkpoint_every else None
+    forward = Forward(loop, target, weights, xs, True) if loop.settings.checkpoint_every else None
 
     def run_tile(tile: Tile, d: Cotangents) -> Cotangents:
         if forward is None:

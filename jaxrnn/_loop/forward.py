@@ -27,7 +27,7 @@ def run_forward(
 ) -> list[Array]:
     """Returns `(*state, *ys)`, followed by the tape if `record` is set."""
     weights, state, xs = loop.split(arguments)
-    forward = Forward(loop, target, weights, xs)
+    forward = Forward(loop, target, weights, xs, record)
 
     def run_tile(tile: Tile, progress: Progress) -> Progress:
         if not (record and loop.settings.checkpoint_every):
@@ -44,12 +44,14 @@ def run_forward(
 
 
 class Forward:
-    def __init__(self, loop: Loop, target: strategy.Target, weights: Values, xs: Values):
+    def __init__(
+        self, loop: Loop, target: strategy.Target, weights: Values, xs: Values, record: bool
+    ):
         self.program, self.weights, self.xs = loop.program, weights, xs
         self.walk = Walk(loop, target, loop.settings.reverse)
-        # A site that needs no state runs before the loop. So do the input terms of the others,
+        # A site that needs no state may run before the loop. So do the input terms of the others,
         # unless they are joined to the recurrent ones.
-        self.early_sites = [s for s in loop.sites if not s.recurrent_terms]
+        self.early_sites = [s for s in loop.sites if strategy.runs_early(s, target, record)]
         late_sites = [s for s in loop.sites if s.recurrent_terms]
         self.joined = [s for s in late_sites if strategy.joins_products(s, target)]
         self.divided = [s for s in late_sites if s.input_terms and s not in self.joined]

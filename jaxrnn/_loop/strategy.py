@@ -14,7 +14,7 @@ from jaxrnn._loop.sites import Site, Term
 from jaxrnn._types import Array, PyTree
 
 _CORE_CACHE_BYTES = 2**19  # a modest level 2 cache
-_CPU_TILE_BYTES = 2**23  # the products of a tile stay in the shared cache
+_CPU_TILE_BYTES = 2**22  # the products of a tile stay in the shared cache
 _DEVICE_TILE_BYTES = 2**28  # only a bound on memory: fewer, larger products are better
 _EFFICIENT_ROWS = 64  # from here on, arithmetic outweighs reading the weights
 _TILE_ROWS = 256  # fewer make a tile's products inefficient
@@ -58,6 +58,17 @@ def skips_padding(loop: Loop, target: Target) -> bool:
     shards would have to agree on it.
     """
     return loop.settings.masked and target.lone_cpu
+
+
+def runs_early(site: Site, target: Target, record: bool) -> bool:
+    """Whether a site runs before the loop, for a whole tile. It must need no state.
+
+    On a CPU, a step with many rows gains less from that than copying the tile to a tape costs.
+    """
+    term = site.terms[0]
+    rows = _rows(term)
+    is_efficient = rows >= _EFFICIENT_ROWS and rows * term.weight.type.size >= _THREADED_PRODUCT
+    return not site.recurrent_terms and not (record and target.lone_cpu and is_efficient)
 
 
 def joins_products(site: Site, target: Target) -> bool:
