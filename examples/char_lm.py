@@ -6,6 +6,7 @@ import itertools
 import math
 import pathlib
 import sys
+import unicodedata
 from pydoc_data.topics import topics
 
 import jax
@@ -23,8 +24,9 @@ MAX_HELD_OUT = 100_000
 
 def read_text(path):
     if path is None:
-        # Python's help repeats whole paragraphs, which would leak into the held-out part.
-        return "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
+        # Python's help repeats paragraphs, which would leak into the held-out part, and has tables.
+        paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
+        return "\n\n".join(paragraph for paragraph in paragraphs if "+--" not in paragraph)
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -35,7 +37,7 @@ def read_text(path):
         sys.exit(f"{path} is empty")
     if len(text) < MIN_LENGTH:
         sys.exit(f"{path} is too short: it has {len(text)} characters and needs {MIN_LENGTH}")
-    return text
+    return unicodedata.normalize("NFC", text)  # some systems store an accent apart from its letter
 
 
 def bigram_bits(train, held_out, vocab_size):

@@ -5,6 +5,7 @@ import pathlib
 import re
 import subprocess
 import sys
+import unicodedata
 
 import numpy as np
 import pytest
@@ -33,12 +34,12 @@ def test_char_lm_beats_the_bigram_baseline_on_its_default_text(run):
     assert ours < baseline - 0.2
 
 
-def test_char_lm_reads_a_windows_file_like_a_clean_one(run):
+def test_char_lm_reads_a_file_from_another_system_like_a_clean_one(run):
     text = "Größe und Maß,\nzwölf Bären.\n" * 80
     clean = run("char_lm.py", "data", "--updates", "2", content=text)
-    windows = text.replace("\n", "\r\n").encode("utf-8-sig")
+    resaved = unicodedata.normalize("NFD", text).replace("\n", "\r\n").encode("utf-8-sig")
     assert "bits per character" in clean.stdout
-    assert run("char_lm.py", "data", "--updates", "2", content=windows).stdout == clean.stdout
+    assert run("char_lm.py", "data", "--updates", "2", content=resaved).stdout == clean.stdout
 
 
 def chorales(**changes):
