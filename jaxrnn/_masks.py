@@ -11,9 +11,11 @@ from jaxrnn._types import Array, PyTree, blank_step, distribute_like
 def choose(flags: Array, if_set: PyTree, otherwise: PyTree) -> PyTree:
     def pick(a: Array, b: Array) -> Array:
         # A default state or a random mask is not yet sharded like the batch.
-        a, b = distribute_like(a, jax.typeof(b)), distribute_like(b, jax.typeof(a))
-        which = jnp.broadcast_to(_against(flags, a), a.shape)
-        return jnp.where(distribute_like(which, jax.typeof(a)), a, b)
+        operands = [jnp.broadcast_to(_against(flags, a), jnp.shape(a)), a, b]
+        for operand_type in [jax.typeof(operand) for operand in operands]:
+            operands = [distribute_like(operand, operand_type) for operand in operands]
+        which, a, b = operands
+        return jnp.where(which, a, b)
 
     return jax.tree.map(pick, if_set, otherwise)
 
