@@ -29,7 +29,7 @@ def run(tmp_path):
 
 
 def test_char_lm_beats_the_bigram_baseline_on_its_default_text(run):
-    result = run("char_lm.py", "--updates", "80")
+    result = run("char_lm.py", "--updates", "200")
     ours, baseline = map(float, re.findall(r"\d\.\d+", result.stdout.splitlines()[-1]))
     assert ours < baseline - 0.2
 
