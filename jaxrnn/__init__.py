@@ -1,7 +1,9 @@
 """Fast, functional recurrent networks for JAX."""
 
-from jaxrnn import activations
+from jaxrnn import activations, graph, interop
 from jaxrnn.cells import basicLSTMCell, gruCell, gruCellBp, gruCellFused, gruCellFusedBp
+from jaxrnn.freezing import freeze
+from jaxrnn.graph import Graph
 from jaxrnn.layers.base import Cell, Layer
 from jaxrnn.layers.context import Context
 from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm
@@ -10,6 +12,8 @@ from jaxrnn.layers.stochastic import Dropout, Zoneout
 from jaxrnn.layers.verbs import apply, init, initial_state, last_output, step
 from jaxrnn.scan import gruTimeLoop, gruTimeLoopBp, sequence_mask, time_loop
 from jaxrnn.stack import Bidirectional, Residual, Reverse, Stack, multiRNNCell
+from jaxrnn.storage import load, save
+from jaxrnn.summaries import summary
 
 __all__ = [
     "GRU",
@@ -21,6 +25,7 @@ __all__ = [
     "Dropout",
     "Elman",
     "Embedding",
+    "Graph",
     "LSTMState",
     "Layer",
     "LayerNorm",
@@ -31,6 +36,8 @@ __all__ = [
     "activations",
     "apply",
     "basicLSTMCell",
+    "freeze",
+    "graph",
     "gruCell",
     "gruCellBp",
     "gruCellFused",
@@ -39,9 +46,13 @@ __all__ = [
     "gruTimeLoopBp",
     "init",
     "initial_state",
+    "interop",
     "last_output",
+    "load",
     "multiRNNCell",
+    "save",
     "sequence_mask",
     "step",
+    "summary",
     "time_loop",
 ]

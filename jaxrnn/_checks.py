@@ -28,14 +28,14 @@ def as_array(value: Any, name: str) -> Any:
     return array
 
 
-def as_arrays(tree: PyTree, name: str) -> PyTree:
+def as_arrays(tree: PyTree, name: str, keep: Any = jax.Array) -> PyTree:
     """A pytree of arrays, in which a nested list of plain numbers is one array."""
 
     if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree)):
         return tree  # the usual case, and streaming by `step` meets it thousands of times a second
 
     def convert(path: Any, leaf: Any) -> Any:
-        return leaf if isinstance(leaf, jax.Array) else as_array(leaf, name_at(name, path))
+        return leaf if isinstance(leaf, keep) else as_array(leaf, name_at(name, path))
 
     return jax.tree.map_with_path(convert, tree, is_leaf=_is_list_of_numbers)
 

@@ -37,6 +37,16 @@ def _against(flags: Array, leaf: Array) -> Array:
     return jnp.expand_dims(flags, range(flags.ndim, jnp.ndim(leaf)))
 
 
+def shard_rows_alike(tree: PyTree, num_axes: int) -> PyTree:
+    """Gives all leaves one explicit sharding of their first axes, as `vmap` demands."""
+    shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(tree)]
+    sharded = next((s for s in shardings if any(s.spec[:num_axes])), None)
+    if sharded is None:
+        return tree
+    rows = sharded.update(spec=jax.P(*sharded.spec[:num_axes]))
+    return jax.tree.map(lambda leaf: jax.sharding.reshard(leaf, rows), tree)
+
+
 def resets_going_back(reset: Array, mask: Array | None) -> Array:
     """Marks each real step whose next real step starts a sequence: a reversed run restarts."""
     if mask is None:
@@ -47,6 +57,17 @@ def resets_going_back(reset: Array, mask: Array | None) -> Array:
         return jnp.where(is_real, starts, is_due), is_real & is_due
 
     return lax.scan(look_back, blank_step(mask & reset), (mask, reset), reverse=True)[1]
+
+
+def postpone_resets(reset: Array, mask: Array) -> tuple[Array, Array]:
+    """Moves each reset to the next real step. Also marks the rows in which none follows."""
+
+    def look_ahead(is_due: Array, flags: tuple[Array, Array]) -> tuple[Array, Array]:
+        is_real, starts = flags
+        return (is_due | starts) & ~is_real, (is_due | starts) & is_real
+
+    is_due, moved = lax.scan(look_ahead, blank_step(mask & reset), (mask, reset))
+    return moved, is_due
 
 
 def at_last_real_step(ys: PyTree, mask: Array | None) -> PyTree:
@@ -60,3 +81,11 @@ def at_last_real_step(ys: PyTree, mask: Array | None) -> PyTree:
 
 def flip_time(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x[::-1], tree)
+
+
+def as_sequence(step: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x[None], step)
+
+
+def only_step(sequence: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x[0], sequence)

@@ -1,6 +1,6 @@
 """Type aliases, and helpers for JAX's array types: shape, dtype, sharding and varying axes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import chex
@@ -33,6 +33,12 @@ def promoted_dtype(*arrays: Any) -> DType:
     return max([jnp.dtype("float32"), *floats], key=lambda dtype: dtype.itemsize)
 
 
+def common_dtype(*arrays: Any) -> DType:
+    """The dtype that JAX would promote the arguments to, whatever the caller's strictness."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*(array.dtype for array in arrays))
+
+
 def at_least_float32(dtype: DType) -> DType:
     return jnp.dtype(dtype if jnp.dtype(dtype).itemsize >= 4 else jnp.float32)
 
@@ -51,6 +57,12 @@ def zeros_of(array_type: ArrayType) -> Array:
     if jnp.issubdtype(array_type.dtype, jax.dtypes.prng_key):  # the call below would give float0
         return distribute_like(jnp.zeros(array_type.shape, array_type.dtype), array_type)
     return zeros_like_aval(array_type)
+
+
+def result_types(function: Callable[[], PyTree]) -> PyTree:
+    """Like `jax.eval_shape`, but with shardings and varying axes."""
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)()
+    return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr.out_avals)
 
 
 def over_time(array_type: ArrayType, num_steps: int) -> ArrayType:

@@ -72,28 +72,40 @@ def get(activation: Activation, name: str = "activation") -> Callable[[Array], A
     """
     if callable(activation):
         return activation
+    label, constants = _parsed(activation, name)
+    return lambda x: _FUNCTIONS[label](x, *constants)
+
+
+def _parsed(activation: Activation, name: str) -> tuple[str, list[float]]:
     label: Any = "none" if activation is None else activation
     constants: list[Any] = []
     if isinstance(label, tuple | list) and label:
         label, *constants = label
-    function = (
-        _FUNCTIONS.get(_OTHER_SPELLINGS.get(label, label)) if isinstance(label, str) else None
-    )
-    if function is None:
+    if not isinstance(label, str) or (label := _OTHER_SPELLINGS.get(label, label)) not in NAMES:
         raise ValueError(f"{name} must be a callable or one of {NAMES}, but is {activation!r}")
 
-    _, *parameters = inspect.signature(function).parameters.values()
-    uses_defaults = not constants and all(p.default is not p.empty for p in parameters)
-    is_complete = len(constants) == len(parameters)
-    if not (uses_defaults or is_complete) or not all(
-        isinstance(c, numbers.Real) for c in constants
-    ):
+    _, *parameters = inspect.signature(_FUNCTIONS[label]).parameters.values()
+    constants = constants or [p.default for p in parameters]
+    if len(constants) != len(parameters) or not all(isinstance(c, numbers.Real) for c in constants):
         form = ", ".join([repr(label), *(p.name for p in parameters)])
         raise ValueError(
             f"{name} {label!r} takes {len(parameters)} constants, as in ({form}), "
             f"but is {activation!r}"
         )
-    return lambda x: function(x, *map(float, constants))
+    return label, [float(constant) for constant in constants]
+
+
+def written_out(activation: Activation) -> Activation:
+    """A named activation as a tuple with all its constants, or as its name if it has none.
+
+    Example:
+        >>> written_out("softplus"), written_out(("sigmoid",))
+        (('soft_plus', 1.0, 1.0), 'sigmoid')
+    """
+    if callable(activation):
+        return activation
+    label, constants = _parsed(activation, "activation")
+    return (label, *constants) if constants else label
 
 
 def as_setting(activation: Activation, name: str) -> Activation:

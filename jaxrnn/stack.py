@@ -10,11 +10,29 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn._checks import as_array, describe
-from jaxrnn._masks import at_last_real_step, flip_time, resets_going_back
+from jaxrnn._masks import as_sequence, at_last_real_step, flip_time, only_step, resets_going_back
 from jaxrnn._types import Array, ArrayLike, PyTree, promoted_dtype
-from jaxrnn.layers._calls import Part, blank_output, end_layer, parts_of, run_layer, start_layer
+from jaxrnn.layers._calls import (
+    Part,
+    blank_output,
+    check_same_shapes,
+    end_layer,
+    parts_of,
+    run_layer,
+    run_on_ending,
+    start_layer,
+)
 from jaxrnn.layers._repeats import run_in_turn, start_in_turn
-from jaxrnn.layers.base import Ending, Layer, check_layer, label_of, set_fields
+from jaxrnn.layers.base import (
+    Ending,
+    Layer,
+    Node,
+    Source,
+    Wiring,
+    check_layer,
+    label_of,
+    set_fields,
+)
 from jaxrnn.layers.context import Context, key_for
 
 
@@ -118,6 +136,12 @@ class Stack(Layer):
     ) -> tuple[PyTree, PyTree]:
         return run_in_turn(parts_of(self.layers, params, ctx), state, xs)
 
+    def _wiring(self) -> Wiring:
+        nodes, source = {}, Source("input", None)
+        for label, layer in self.layers:
+            nodes[label], source = Node(layer, (source,)), Source(label, label)
+        return Wiring(nodes, (source,))
+
     def _input_rank(self) -> int | None:
         ranks = (layer._input_rank() for _, layer in self.layers if not layer._keeps_shape)
         return next(ranks, None)
@@ -133,19 +157,14 @@ class Stack(Layer):
             return None
         _, xs = run_in_turn(parts[: stateful[-1]], state, xs)
         label, layer, own, inner = parts[stateful[-1]]
-        y, at_start = end_layer(layer, own, state[label], xs, inner)
-
-        # The layers after the last recurrent one see a sequence of one step.
-        ys = _as_sequence(y)
-        has_steps = None if ctx.mask is None else ctx.mask.any(axis=0, keepdims=True)
-        for label, layer, own, inner in parts[stateful[-1] + 1 :]:
-            ys = run_layer(layer, own, state[label], ys, inner.replace(mask=has_steps))[1]
-            at_start = at_start if layer._keeps_shape else float(np.mean(at_start))
-        return Ending(jax.tree.map(lambda leaf: leaf[0], ys), at_start)
+        ending = end_layer(layer, own, state[label], xs, inner)
+        for part in parts[stateful[-1] + 1 :]:
+            ending = run_on_ending(part, state[part.label], ending)
+        return ending
 
 
 @dataclasses.dataclass(frozen=True)
-class _Wrapper(Layer):
+class Wrapper(Layer):
     """A layer around one other, which adds no level to params or state."""
 
     layer: Layer
@@ -159,6 +178,9 @@ class _Wrapper(Layer):
     def initial_state(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
         return self.layer.initial_state(params, x, ctx)
 
+    def _wiring(self) -> Wiring | None:
+        return self.layer._wiring()
+
     def _input_rank(self) -> int | None:
         return self.layer._input_rank()
 
@@ -167,7 +189,7 @@ class _Wrapper(Layer):
 
 
 @dataclasses.dataclass(frozen=True)
-class Reverse(_Wrapper):
+class Reverse(Wrapper):
     """Runs a layer from the last step to the first: `ys = flip(layer(flip(xs)))`.
 
     `ys[t]` still belongs to `xs[t]`. Padding is skipped, and no state crosses a reset. Its params,
@@ -214,7 +236,7 @@ def _refuse_single_step(layer: Layer, ctx: Context) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Residual(_Wrapper):
+class Residual(Wrapper):
     """Adds a layer's input to its output, `ys = xs + layer(xs)`, so the two must have one shape.
 
     Its params and state are the layer's own.
@@ -234,19 +256,41 @@ class Residual(_Wrapper):
 
     def _check(self, xs: PyTree, ys: PyTree, ctx: Context) -> None:
         action = f"{label_of(self, ctx)} adds its input to its layer's output"
-        _check_same_shapes(xs, ys, action, ctx)
+        check_same_shapes(xs, ys, action, ctx)
 
     def _ending(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
         y, at_start = end_layer(self.layer, params, state, xs, ctx)
         last = at_last_real_step(xs, ctx.mask)
         first = at_last_real_step(flip_time(xs), flip_time(ctx.mask))
-        self._check(_as_sequence(last), _as_sequence(y), ctx)
+        self._check(as_sequence(last), as_sequence(y), ctx)
 
         def where_it_ends(first: Array, last: Array) -> Array:
             share = jnp.broadcast_to(jnp.asarray(at_start, first.dtype), first.shape)
             return share * first + (1 - share) * last
 
         return Ending(_combine(operator.add, _combine(where_it_ends, first, last), y), at_start)
+
+
+class SideBySide(Layer):
+    """Layers that read the same input, and keep their params and state under their labels."""
+
+    _masks_itself: ClassVar[bool] = True
+
+    def _wiring(self) -> Wiring:
+        raise NotImplementedError
+
+    def _parts(self, params: Any, ctx: Context) -> list[Part]:
+        return parts_of(self._wiring().layers(), params, ctx)
+
+    def init(self, key: Array, x: PyTree, ctx: Context) -> PyTree:
+        parts = self._parts({}, ctx)
+        return {
+            label: layer.init(key_for(label, key), x, inner) for label, layer, _, inner in parts
+        }
+
+    def initial_state(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
+        parts = self._parts(params, ctx)
+        return {label: start_layer(layer, own, x, inner) for label, layer, own, inner in parts}
 
 
 _MERGES: dict[str, Callable[[Array, Array], Array]] = {
@@ -258,7 +302,7 @@ _MERGES: dict[str, Callable[[Array, Array], Array]] = {
 
 
 @dataclasses.dataclass(frozen=True, init=False)
-class Bidirectional(Layer):
+class Bidirectional(SideBySide):
     """Reads a sequence both ways: `ys = merge(forward(xs), Reverse(backward)(xs))`.
 
     Its params and its state are dicts with the keys "forward" and "backward". It reads the future,
@@ -280,8 +324,7 @@ class Bidirectional(Layer):
 
     forward: Layer
     backward: Layer
-    merge: str
-    _masks_itself: ClassVar[bool] = True
+    merge: str = dataclasses.field(default="concat", kw_only=True)
 
     def __init__(self, forward: Layer, backward: Layer | None = None, *, merge: str = "concat"):
         backward = forward if backward is None else backward
@@ -291,57 +334,41 @@ class Bidirectional(Layer):
             raise ValueError(f"merge must be one of {list(_MERGES)}, but is {merge!r}")
         set_fields(self, forward=forward, backward=backward, merge=merge)
 
-    def _directions(self, params: Any, ctx: Context) -> list[Part]:
-        return parts_of(
-            [("forward", self.forward), ("backward", Reverse(self.backward))], params, ctx
-        )
-
-    def init(self, key: Array, x: PyTree, ctx: Context) -> PyTree:
-        parts = self._directions({}, ctx)
-        return {
-            label: layer.init(key_for(label, key), x, inner) for label, layer, _, inner in parts
-        }
-
-    def initial_state(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
-        parts = self._directions(params, ctx)
-        return {label: start_layer(layer, own, x, inner) for label, layer, own, inner in parts}
+    def _wiring(self) -> Wiring:
+        return Wiring.side_by_side({"forward": self.forward, "backward": Reverse(self.backward)})
 
     def apply(
         self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
     ) -> tuple[PyTree, PyTree]:
         _refuse_single_step(self, ctx)
         new_state, ys = {}, {}
-        for label, layer, own, inner in self._directions(params, ctx):
+        for label, layer, own, inner in self._parts(params, ctx):
             new_state[label], ys[label] = run_layer(layer, own, state[label], xs, inner)
         return new_state, self._merge(ys["forward"], ys["backward"], ctx)
 
     def _merge(self, forward: PyTree, backward: PyTree, ctx: Context) -> PyTree:
         action = f"{label_of(self, ctx)} merges its two outputs by {self.merge!r}"
-        _check_same_shapes(forward, backward, action, ctx, any_width=self.merge == "concat")
+        check_same_shapes(forward, backward, action, ctx, any_width=self.merge == "concat")
         return _combine(_MERGES[self.merge], forward, backward)
 
     def _input_rank(self) -> int | None:
         return self.forward._input_rank()
 
     def _check_values(self, xs: Any, real_steps: Callable[[], Any], ctx: Context) -> None:
-        for _, layer, _, inner in self._directions({}, ctx):
+        for _, layer, _, inner in self._parts({}, ctx):
             layer._check_values(xs, real_steps, inner)
 
     def _ending(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
-        parts = self._directions(params, ctx)
+        parts = self._parts(params, ctx)
         ends = [
             end_layer(layer, own, state[label], xs, inner) for label, layer, own, inner in parts
         ]
-        ys = self._merge(_as_sequence(ends[0].y), _as_sequence(ends[1].y), ctx)
-        y = jax.tree.map(lambda leaf: leaf[0], ys)
+        ys = self._merge(as_sequence(ends[0].y), as_sequence(ends[1].y), ctx)
+        y = only_step(ys)
         if self.merge == "concat" and isinstance(y, jax.Array):
             shares = [np.broadcast_to(end.at_start, end.y.shape[-1:]) for end in ends]
             return Ending(y, np.concatenate(shares))
         return Ending(y, float(np.mean([np.mean(end.at_start) for end in ends])))
-
-
-def _as_sequence(y: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[None], y)
 
 
 def _combine(function: Callable[[Array, Array], Array], left: PyTree, right: PyTree) -> PyTree:
@@ -350,14 +377,3 @@ def _combine(function: Callable[[Array, Array], Array], left: PyTree, right: PyT
         return function(a.astype(dtype), b.astype(dtype))
 
     return jax.tree.map(promote_and_call, left, right)
-
-
-def _check_same_shapes(
-    left: PyTree, right: PyTree, action: str, ctx: Context, any_width: bool = False
-) -> None:
-    def shapes(tree: PyTree, stop: int | None = None) -> PyTree:
-        return jax.tree.map(lambda leaf: ctx._layout.shape_of(leaf.shape[1:stop]), tree)
-
-    stop = -1 if any_width else None
-    if shapes(left, stop) != shapes(right, stop):
-        raise ValueError(f"{action}, but they have shapes {shapes(left)} and {shapes(right)}")

@@ -40,7 +40,7 @@ def lstm_step(xp, layer, p, state, x):
     names = layer.gate_activations
     i = activate(xp, names[0], i + p.get("p_i", 0) * c)
     f = activate(xp, names[1], f + p.get("p_f", 0) * c)
-    c = f * c + i * activate(xp, names[2], g)
+    c = f * c + i * activate(xp, names[2], g + p.get("p_g", 0) * c)
     if layer.cell_clip:
         c = xp.clip(c, -layer.cell_clip, layer.cell_clip)
     shown = standardize(xp, c) * p["ln_c"] if layer.layer_norm else c
@@ -83,6 +83,14 @@ def one_step(xp, layer, p, state, x):
     raise NotImplementedError(layer)
 
 
+NODES = {
+    rnn.graph.Add: lambda xp, _, a, b: a + b,
+    rnn.graph.Multiply: lambda xp, _, a, b: a * b,
+    rnn.graph.Concatenate: lambda xp, _, *parts: xp.concatenate(parts, -1),
+    rnn.graph.Split: lambda xp, node, x: xp.split(x, np.cumsum(node.sections)[:-1], -1),
+}
+
+
 def compose(xp, loop, layer, p, state, restart, xs, reverse=False):
     """Runs any model, given `loop(step, state, restart, xs, reverse)` for the innermost layers."""
 
@@ -103,6 +111,25 @@ def compose(xp, loop, layer, p, state, restart, xs, reverse=False):
             else:
                 ys = {"sum": a + b, "mul": a * b, "mean": (a + b) / 2}[layer.merge]
             return {"forward": forward, "backward": backward}, ys
+        case rnn.Graph():
+            new, values = {}, {"input": xs}
+
+            def value(source):
+                label, _, index = source.partition("[")
+                if label not in values:
+                    part, *sources = layer.nodes[label]
+                    owner, part = (
+                        (part, layer.nodes[part][0]) if isinstance(part, str) else (label, part)
+                    )
+                    inputs = [value(source) for source in sources]
+                    if isinstance(part, tuple(NODES)):
+                        new[label], values[label] = (), NODES[type(part)](xp, part, *inputs)
+                    else:
+                        own = p[owner], state[label], restart[label]
+                        new[label], values[label] = compose(xp, loop, part, *own, *inputs, reverse)
+                return values[label][int(index[:-1])] if index else values[label]
+
+            return new, value(layer.output)
         case rnn.Reverse():
             return compose(xp, loop, layer.layer, p, state, restart, xs, not reverse)
         case rnn.Residual():

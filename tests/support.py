@@ -1,5 +1,8 @@
 """Random data, comparisons, and the models and transforms that many tests share."""
 
+import importlib
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,11 +25,28 @@ CAUSAL = CELLS | {
     "dense": rnn.Dense(4, activation="tanh"),
     "layer_norm": rnn.LayerNorm(),
     "stack": rnn.Stack([rnn.Residual(rnn.GRU(WIDTH)), rnn.Dropout(0.5), rnn.LSTM(2), rnn.Dense(2)]),
+    "graph": rnn.Graph(
+        {
+            "both": (rnn.graph.Concatenate(), "gated", "again"),
+            "first": (rnn.GRU(WIDTH), "input"),
+            "again": ("first", "first"),
+            "parts": (rnn.graph.Split([1, 2]), "first"),
+            "gated": (rnn.graph.Multiply(), "parts[0]", "parts[1]"),
+        },
+        output="both",
+    ),
 }
 MODELS = CAUSAL | {
     "reverse": rnn.Reverse(rnn.GRU(4)),
     "two_bidirectional": rnn.Stack([rnn.Bidirectional(rnn.LSTM(2)), rnn.Bidirectional(rnn.GRU(2))]),
 }
+
+
+def require(module):
+    """An optional package. CI installs them all, and there a missing one is a failure."""
+    if os.environ.get("JAXRNN_REQUIRE_ALL"):
+        return importlib.import_module(module)
+    return pytest.importorskip(module)
 
 
 def each(name, cases):
@@ -90,6 +110,13 @@ def assert_close(actual, expected, tolerance=None):
         assert np.shape(a) == np.shape(b), where
         a, b = (np.asarray(v).astype(np.complex128) for v in (a, b))
         np.testing.assert_allclose(a, b, tolerance, tolerance, equal_nan=False, err_msg=where)
+
+
+def assert_same_bits(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        assert np.asarray(a).tobytes() == np.asarray(b).tobytes()
 
 
 def assert_finite(tree):

@@ -1,11 +1,13 @@
 """The Python in the README and the manual runs, one page at a time."""
 
+import importlib.util
 import pathlib
 import re
 import subprocess
 import sys
 
 import pytest
+from support import require
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = {p.name: p for p in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -18,9 +20,12 @@ def snippets(name):
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if snippets(name)])
-def test_snippets_run(name):
+def test_snippets_run(name, tmp_path):
+    for module in re.findall(r"^(?:import|from) ([\w.]+)", "\n".join(snippets(name)), re.MULTILINE):
+        if not importlib.util.find_spec(module.partition(".")[0]):
+            require(module)
     command = [sys.executable, "-c", "\n".join(snippets(name))]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
 
 

@@ -42,6 +42,14 @@ def test_char_lm_reads_a_file_from_another_system_like_a_clean_one(run):
     assert run("char_lm.py", "data", "--updates", "2", content=resaved).stdout == clean.stdout
 
 
+def test_ledger_trains_saves_and_fine_tunes(run, tmp_path):
+    output = run("ledger.py", "--dot", "ledger.dot").stdout
+    trained, moved, tuned = map(float, re.findall(r"([\d.]+)%", output))
+    assert moved < 70 < 95 < min(trained, tuned)
+    assert output.endswith("the encoder is unchanged: True\n")
+    assert {path.name for path in tmp_path.iterdir()} == {"ledger.dot", "ledger.safetensors"}
+
+
 def chorales(**changes):
     rng = np.random.default_rng(0)
 

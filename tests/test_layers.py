@@ -18,6 +18,7 @@ HARD = ("hard_sigmoid", 0.2, 0.5)
 OPTIONS = [
     rnn.LSTM(4, bias=False),
     rnn.LSTM(4, peepholes=True),
+    rnn.LSTM(4, peepholes="all"),
     rnn.LSTM(4, projection_size=3),
     rnn.LSTM(4, cell_clip=0.1),
     rnn.LSTM(4, layer_norm=True),

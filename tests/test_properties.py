@@ -48,7 +48,11 @@ def random_model(rng, num_inputs, width, depth):
     def inner(num_inputs=num_inputs, width=width):
         return random_model(rng, num_inputs, width, depth - 1)
 
-    match pick(rng, "cell", "stack", "reverse", "both", "residual", "head") if depth else "cell":
+    match (
+        pick(rng, "cell", "stack", "reverse", "both", "residual", "head", "graph")
+        if depth
+        else "cell"
+    ):
         case "stack":
             middle = pick(rng, 1, 2, 3)
             return rnn.Stack([inner(width=middle), inner(num_inputs=middle)])
@@ -60,6 +64,10 @@ def random_model(rng, num_inputs, width, depth):
             return rnn.Bidirectional(inner(), inner(), merge=pick(rng, "sum", "mul", "mean"))
         case "residual":
             return rnn.Stack([rnn.Dense(width), rnn.Residual(inner(num_inputs=width))])
+        case "graph":
+            join = pick(rng, rnn.graph.Add(), rnn.graph.Multiply())
+            nodes = {"a": (inner(), "input"), "b": (inner(num_inputs=width), "a"), "c": ("b", "b")}
+            return rnn.Graph(nodes | {"out": (join, "a", "c")}, output="out")
         case "head":
             return rnn.Stack([inner(width=3), rnn.LayerNorm(), rnn.Dropout(0.5), rnn.Dense(width)])
     return random_cell(rng, width)

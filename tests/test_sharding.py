@@ -4,61 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
-from support import KEY, MODELS, WIDTH, assert_close, each, normal, random_params
+from jax.sharding import AxisType
+from sharded import LENGTHS, RESET, WAYS, B, T, automatic, check, explicit, mesh_of, placed, total
+from support import KEY, MODELS, WIDTH, each, normal, random_params
 
 import jaxrnn as rnn
 
 pytestmark = pytest.mark.usefixtures("x64")
 
-T, B = 5, 8
-LENGTHS, RESET = np.array([5, 3, 0, 1, 4, 5, 2, 3]), normal(T, B) > 0.8
-SPECS = P(), P(None, "rows"), P("rows"), P(None, "rows")  # params, xs, lengths, reset
-CHOSEN = {name: MODELS[name] for name in ("lstm_options", "gru", "stack", "two_bidirectional")}
-
-
-def mesh_of(axis_type):
-    return jax.make_mesh((4,), ("rows",), (axis_type,), devices=jax.devices("cpu"))
-
-
-def placed(arguments, mesh):
-    return [
-        jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(arguments, SPECS, strict=True)
-    ]
-
-
-def automatic(transform, loss, arguments):
-    return jax.jit(transform(loss))(*placed(arguments, mesh_of(AxisType.Auto)))
-
-
-def explicit(transform, loss, arguments):
-    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
-        return jax.jit(transform(loss))(*placed(arguments, mesh))
-
-
-def mapped(function, out_specs=P()):  # noqa: B008
-    return jax.shard_map(function, mesh=mesh_of(AxisType.Auto), in_specs=SPECS, out_specs=out_specs)
-
-
-def around_shard_map(transform, loss, arguments):
-    return jax.jit(transform(mapped(lambda *a: jax.lax.psum(loss(*a), "rows"))))(*arguments)
-
-
-def inside_shard_map(transform, loss, arguments):
-    return jax.jit(mapped(transform(lambda *a: jax.lax.psum(loss(*a), "rows"))))(*arguments)
-
-
-WAYS = {way.__name__: way for way in (automatic, explicit, around_shard_map, inside_shard_map)}
-
-
-def total(tree):
-    return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(tree))
-
-
-def check(way, loss, params, xs, transform=jax.value_and_grad):
-    arguments = params, xs, LENGTHS, RESET
-    assert_close(way(transform, loss, arguments), jax.jit(transform(loss))(*arguments))
+CHOSEN = {
+    name: MODELS[name] for name in ("lstm_options", "gru", "stack", "graph", "two_bidirectional")
+}
 
 
 @each("way", WAYS)

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxrnn._checks import check_batch_axes, conform, describe
-from jaxrnn._masks import at_last_real_step, zero_unless
-from jaxrnn._types import PyTree, blank_step, zeros_of
+from jaxrnn._masks import as_sequence, at_last_real_step, only_step, zero_unless
+from jaxrnn._types import PyTree, blank_step, result_types, zeros_of
 from jaxrnn.layers.base import Ending, Layer, label_of
 from jaxrnn.layers.context import Context
 
@@ -37,6 +38,15 @@ def start_layer(layer: Layer, params: PyTree, x: PyTree, ctx: Context) -> PyTree
         return jax.tree.map(jax.numpy.asarray, layer.initial_state(params, x, ctx))
 
 
+def restart_of(layer: Layer, params: PyTree, xs: PyTree, ctx: Context) -> PyTree:
+    """What a layer's state becomes at a reset."""
+    if ctx.reset_state is not None:
+        return ctx.reset_state
+    return start_layer(
+        layer, params, blank_step(xs), ctx.replace(mask=None, reset=None, _watch=None)
+    )
+
+
 def run_layer(
     layer: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
 ) -> tuple[PyTree, PyTree]:
@@ -48,7 +58,10 @@ def run_layer(
         raise ValueError(f"{name} must return a pair (state, ys), but returned {describe(result)}")
     if mask is not None:
         check_batch_axes(result[1], mask.shape, f"{name}: ys")
-    return result[0], zero_unless(mask, result[1])
+    state, ys = result[0], zero_unless(mask, result[1])
+    if ctx._watch is not None:
+        ctx._watch(ctx, state, ys)
+    return state, ys
 
 
 def end_layer(layer: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
@@ -57,16 +70,23 @@ def end_layer(layer: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Cont
     )
 
 
+def run_on_ending(part: Part, state: PyTree, ending: Ending) -> Ending:
+    """Runs a layer without state on the result of a whole sequence, as if that were one step."""
+    _, layer, params, ctx = part
+    ctx = ctx.replace(mask=None if ctx.mask is None else ctx.mask.any(axis=0, keepdims=True))
+    ys = run_layer(layer, params, state, as_sequence(ending.y), ctx)[1]
+    at_start = ending.at_start if layer._keeps_shape else float(np.mean(ending.at_start))
+    return Ending(only_step(ys), at_start)
+
+
 def blank_output(layer: Layer, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
     """Zeros with the type of the layer's output for one step. Nothing is computed."""
 
     def one_step() -> PyTree:
-        xs = jax.tree.map(lambda leaf: leaf[None], x)
-        ys = run_layer(layer, params, start_layer(layer, params, x, ctx), xs, ctx)[1]
-        return blank_step(ys)
+        state = start_layer(layer, params, x, ctx)
+        return blank_step(run_layer(layer, params, state, as_sequence(x), ctx)[1])
 
-    jaxpr, y = jax.make_jaxpr(one_step, return_shape=True)()
-    return jax.tree.unflatten(jax.tree.structure(y), map(zeros_of, jaxpr.out_avals))
+    return jax.tree.map(zeros_of, result_types(one_step))
 
 
 @contextlib.contextmanager
@@ -87,3 +107,14 @@ def _blaming_params(layer: Layer, params: PyTree, x: PyTree, ctx: Context) -> It
                 f"{label_of(layer, ctx)} cannot run on an input of shape {shapes}: {mismatch}"
             ) from error
         raise
+
+
+def check_same_shapes(
+    left: PyTree, right: PyTree, action: str, ctx: Context, any_width: bool = False
+) -> None:
+    def shapes(tree: PyTree, stop: int | None = None) -> PyTree:
+        return jax.tree.map(lambda leaf: ctx._layout.shape_of(leaf.shape[1:stop]), tree)
+
+    stop = -1 if any_width else None
+    if shapes(left, stop) != shapes(right, stop):
+        raise ValueError(f"{action}, but they have shapes {shapes(left)} and {shapes(right)}")

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._types import PyTree
+from jaxrnn._types import PyTree, result_types
 from jaxrnn.layers._calls import Part, blank_output, run_layer, start_layer
 
 # Such a loop copies each layer's weights and tape in and out, which a shallow stack is spared.
@@ -38,22 +38,22 @@ def run_in_turn(
     ):
         equal = list(group)
         while equal:
-            if len(equal) >= MIN_REPEATS and _keeps_type(equal[0], states[equal[0].label], xs):
+            if _can_loop(equal, states, xs):
                 found, xs = _run_as_loop(equal, states, xs)
                 new_states |= found
                 break
             label, layer, params, ctx = equal.pop(0)
-            with jax.named_scope(label):
+            with jax.named_scope(ctx._scope):
                 new_states[label], xs = run_layer(layer, params, states[label], xs, ctx)
     return new_states, xs
 
 
-def _keeps_type(part: Part, state: PyTree, xs: PyTree) -> bool:
-    trace = jax.make_jaxpr(
-        lambda: run_layer(part.layer, part.params, state, xs, part.ctx)[1], return_shape=True
-    )
-    jaxpr, ys = trace()
-    return (jax.tree.structure(ys), tuple(jaxpr.out_avals)) == _types(xs)
+def _can_loop(parts: list[Part], states: PyTree, xs: PyTree) -> bool:
+    label, layer, params, ctx = parts[0]
+    if len(parts) < MIN_REPEATS or ctx._watch is not None:  # a watcher must see each layer
+        return False
+    ys = result_types(lambda: run_layer(layer, params, states[label], xs, ctx)[1])
+    return (jax.tree.structure(ys), tuple(jax.tree.leaves(ys))) == _types(xs)
 
 
 def _run_as_loop(parts: list[Part], states: PyTree, xs: PyTree) -> tuple[dict[str, PyTree], PyTree]:

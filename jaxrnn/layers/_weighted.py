@@ -60,26 +60,31 @@ class Weighted(Layer):
     def _check(self, params: Any, x: PyTree, ctx: Context) -> None:
         """Checks the params against the layer's settings and against `x`, one step's input."""
         num_inputs = self._num_inputs(x, ctx)
-        expected, root = self._params(num_inputs), ctx.name("params")
-        if not isinstance(params, Mapping) or set(params) != set(expected):
+        if (expected := self._check_params(params, ctx, num_inputs)) != num_inputs:
+            first = next(iter(self._params(expected)))
             raise ValueError(
-                f"{root} must be a dict with keys {list(expected)} for {label_of(self, ctx)}, "
+                f"{ctx.name('params')}[{first!r}] expects {expected} input features, "
+                f"but {input_shape(x, ctx)}"
+            )
+
+    def _check_params(self, params: Any, ctx: Context, num_inputs: int | None = None) -> int:
+        """Checks the params against the layer's settings, and returns the input width they take."""
+        names, root = list(self._params(1)), ctx.name("params")
+        if not isinstance(params, Mapping) or set(params) != set(names):
+            raise ValueError(
+                f"{root} must be a dict with keys {names} for {label_of(self, ctx)}, "
                 f"but is {describe(params)}"
             )
-        for name, (shape, _) in expected.items():
-            given = params[name]
-            if not hasattr(given, "shape"):
+        for name in names:
+            if not hasattr(given := params[name], "shape"):
                 raise ValueError(f"{root}[{name!r}] must be an array, but is {describe(given)}")
-            # Params that are right for another input width put the blame on the input.
-            fits_another = (
-                given.ndim > 0 and given.shape == self._params(given.shape[0])[name].shape
-            )
-            if given.shape != shape and fits_another:
-                raise ValueError(
-                    f"{root}[{name!r}] expects {given.shape[0]} input features, "
-                    f"but {input_shape(x, ctx)}"
-                )
-            check_shape(given, shape, f"{root}[{name!r}] of {label_of(self, ctx)}")
+        first = params[names[0]].shape
+        # Params that are right for another input width put the blame on the input.
+        if num_inputs is None or (first and first == self._params(first[0])[names[0]].shape):
+            num_inputs = first[0] if first else 1
+        for name, (shape, _) in self._params(num_inputs).items():
+            check_shape(params[name], shape, f"{root}[{name!r}] of {label_of(self, ctx)}")
+        return num_inputs
 
 
 def product_dtype(params: Params, x: Array) -> DType:

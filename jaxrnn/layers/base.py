@@ -1,6 +1,7 @@
 """The two classes that every layer derives from."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -17,6 +18,36 @@ class Ending(NamedTuple):
 
     y: PyTree
     at_start: float | np.ndarray = 0.0  # 1 for a feature that ends at the first step, 0 at the last
+
+
+class Source(NamedTuple):
+    """What an inner layer reads: the output of another, or its container's input."""
+
+    text: str  # as a user writes it
+    label: str | None  # None for the input
+
+
+class Node(NamedTuple):
+    """A layer inside another."""
+
+    layer: "Layer"
+    sources: tuple[Source, ...] = (Source("input", None),)
+    owner: str | None = None  # the label of the layer whose params it shares
+
+
+class Wiring(NamedTuple):
+    """The inside of a container, in an order in which it can run."""
+
+    nodes: dict[str, Node]
+    outputs: tuple[Source, ...]
+
+    @classmethod
+    def side_by_side(cls, layers: Mapping[str, "Layer"]) -> "Wiring":
+        nodes = {label: Node(layer) for label, layer in layers.items()}
+        return cls(nodes, tuple(Source(label, label) for label in nodes))
+
+    def layers(self) -> list[tuple[str, "Layer"]]:
+        return [(label, node.layer) for label, node in self.nodes.items()]
 
 
 class Layer:
@@ -64,6 +95,10 @@ class Layer:
 
     def _input_rank(self) -> int | None:
         """How many feature axes the input has, if the layer knows."""
+        return None
+
+    def _wiring(self) -> Wiring | None:
+        """The layers whose params and state this one keeps under their labels, if there are any."""
         return None
 
     def _can_reverse(self) -> bool:
@@ -169,6 +204,13 @@ def check_layer(layer: Any, name: str) -> None:
             f"{name} must be hashable, but {type(layer).__name__} is not ({error}). "
             "Make it a frozen dataclass, with tuples for lists and its arrays in params."
         ) from None
+
+
+def check_flags(layer: Any) -> None:
+    """Checks the settings of a dataclass that are declared as `bool`."""
+    for field in dataclasses.fields(layer):
+        if field.type is bool and (value := getattr(layer, field.name)) not in (False, True):
+            raise ValueError(f"{field.name} must be True or False, but is {value!r}")
 
 
 def set_fields(layer: Layer, **values: Any) -> None:

@@ -1,8 +1,9 @@
 """What a layer may need to know about the call that it is part of."""
 
 import dataclasses
+import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -45,11 +46,17 @@ class Context:
     _reverse: bool = False  # set by Reverse for a Cell, whose loop can run backwards by itself
     _path: tuple[str, ...] = ()  # only for errors: equal layers may share one trace
     _layout: Layout = dataclasses.field(default_factory=lambda: Layout(1, (), 0))
+    _watch: Callable[["Context", PyTree, PyTree], None] | None = None  # sees each (state, ys)
 
     @property
     def batch_shape(self) -> Shape:
         """The batch axes, with which each step's input and output start."""
         return self._layout.batch_shape
+
+    @property
+    def _scope(self) -> str:
+        """The layer's label in profiles, where some characters would stop the compiler."""
+        return re.sub(r"[^\w.-]", "_", self._path[-1], flags=re.ASCII) or "_"
 
     def replace(self, **changes: Any) -> "Context":
         """A copy with some fields changed."""
@@ -75,4 +82,5 @@ class Context:
 
 def key_for(label: str, key: Any) -> Any:
     """A key that follows the label, not the position, so a new layer changes no other's."""
-    return None if key is None else jax.random.fold_in(key, jnp.uint32(zlib.crc32(label.encode())))
+    number = zlib.crc32(label.encode(errors="surrogatepass"))
+    return None if key is None else jax.random.fold_in(key, jnp.uint32(number))

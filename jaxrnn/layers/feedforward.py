@@ -13,7 +13,7 @@ from jaxrnn._checks import check_count, describe
 from jaxrnn._layout import local_values
 from jaxrnn._types import Array, PyTree, at_least_float32, blank_step, promoted_dtype
 from jaxrnn.layers._weighted import Param, Params, Weighted, glorot, ones, product_dtype, zeros
-from jaxrnn.layers.base import label_of, set_fields
+from jaxrnn.layers.base import check_flags, label_of, set_fields
 from jaxrnn.layers.context import Context
 
 
@@ -36,6 +36,7 @@ class Dense(Weighted):
 
     def __post_init__(self) -> None:
         check_count(self.size, "size")
+        check_flags(self)
         set_fields(self, activation=activations.as_setting(self.activation, "activation"))
 
     def _params(self, num_inputs: int) -> dict[str, Param]:

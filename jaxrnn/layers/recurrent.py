@@ -5,13 +5,13 @@ import functools
 import math
 import numbers
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn import activations
-from jaxrnn._arithmetic import add_bias, normalize, product
+from jaxrnn._arithmetic import add_bias, normalize, per_feature, product
 from jaxrnn._checks import check_count, check_rate
 from jaxrnn._loop import strategy
 from jaxrnn._pairing import run_in_pairs
@@ -29,7 +29,7 @@ from jaxrnn.layers._weighted import (
     product_dtype,
     zeros,
 )
-from jaxrnn.layers.base import Cell, label_of, set_fields
+from jaxrnn.layers.base import Cell, check_flags, label_of, set_fields
 from jaxrnn.layers.context import Context
 from jaxrnn.layers.stochastic import drop
 
@@ -51,6 +51,7 @@ class _Recurrent(Weighted, Cell):
     def _check_settings(self, *activation_names: str) -> None:
         check_count(self.hidden_size, "hidden_size")
         check_rate(self.recurrent_dropout, "recurrent_dropout")
+        check_flags(self)
         for name in activation_names:
             set_fields(self, **{name: activations.as_setting(getattr(self, name), name)})
 
@@ -116,6 +117,7 @@ class LSTM(_Recurrent):
         bias: whether there is a `b`.
         forget_bias: what `init` puts in the forget block of `b`. Nothing is added at run time.
         peepholes: add `p_i`, `p_f` and `p_o`, each `[H]`. Without them, those terms are zero.
+            "all" also adds `p_g * c` to g, as Apple's ML Compute can.
         projection_size: P. `h'` is multiplied by `w_p [H, P]`, so that it and the output have P
             features, and `w_h` is `[P, 4H]`.
         cell_clip: limit `c'` to plus or minus this, before anything reads it.
@@ -137,7 +139,7 @@ class LSTM(_Recurrent):
     _: dataclasses.KW_ONLY
     bias: bool = True
     forget_bias: float = 1.0
-    peepholes: bool = False
+    peepholes: bool | Literal["all"] = False
     projection_size: int | None = None
     cell_clip: float | None = None
     layer_norm: bool = False
@@ -150,6 +152,8 @@ class LSTM(_Recurrent):
         check_count(self.projection_size, "projection_size", optional=True)
         if not (isinstance(self.forget_bias, numbers.Real) and math.isfinite(self.forget_bias)):
             raise ValueError(f"forget_bias must be a finite number, but is {self.forget_bias!r}")
+        if self.peepholes not in (False, True, "all"):
+            raise ValueError(f"peepholes must be True, False or 'all', but is {self.peepholes!r}")
         clip = self.cell_clip
         if clip is not None and not (isinstance(clip, numbers.Real) and clip > 0):
             raise ValueError(f"cell_clip must be a positive number or None, but is {clip!r}")
@@ -168,6 +172,8 @@ class LSTM(_Recurrent):
             params["w_p"] = Param((size, self.projection_size), glorot)
         if self.peepholes:
             params |= dict.fromkeys(("p_i", "p_f", "p_o"), Param((size,), zeros))
+        if self.peepholes == "all":
+            params["p_g"] = Param((size,), zeros)
         if self.layer_norm:
             params |= {"ln_gates": Param((4 * size,), ones), "ln_c": Param((size,), ones)}
         return params
@@ -189,6 +195,8 @@ class LSTM(_Recurrent):
             blocks = map(normalize, jnp.split(z, 4, axis=-1), jnp.split(params["ln_gates"], 4))
             z = jnp.concatenate(list(blocks), axis=-1)
         i, f, g, o = jnp.split(add_bias(z, params.get("b")), 4, axis=-1)
+        if self.peepholes == "all":
+            g = g + per_feature(params["p_g"], c) * c
 
         def output(c: Array) -> Array:
             activation = activations.get(self.output_activation)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxrnn._checks import check_rate
 from jaxrnn._masks import choose
 from jaxrnn._types import Array, PyTree, Shape, at_least_float32, is_inexact, promoted_dtype
-from jaxrnn.layers.base import Cell, Layer, check_layer
+from jaxrnn.layers.base import Cell, Layer, check_flags, check_layer
 from jaxrnn.layers.context import Context
 
 
@@ -44,6 +44,7 @@ class Dropout(Layer):
 
     def __post_init__(self) -> None:
         check_rate(self.rate, "rate")
+        check_flags(self)
 
     def apply(
         self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context

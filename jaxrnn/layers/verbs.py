@@ -9,17 +9,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxrnn import _layout
-from jaxrnn._checks import as_arrays, as_key, check_count, conform, describe, is_traced
-from jaxrnn._layout import Layout, Marks
+from jaxrnn._checks import as_arrays, as_key, check_count
+from jaxrnn._layout import Layout
 from jaxrnn._types import Array, ArrayLike, DType, PyTree, blank_step
 from jaxrnn.layers._calls import end_layer, run_layer, start_layer
-from jaxrnn.layers.base import Layer, check_layer
+from jaxrnn.layers._entry import Call, begin, checked_call, checked_inputs
+from jaxrnn.layers.base import Layer
 from jaxrnn.layers.context import Context
-
-_NO_MARKS = Marks(None, None, None)
 
 
 def init(
@@ -51,7 +48,7 @@ def init(
     """
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a float dtype, but is {dtype!r}")
-    xs, layout = _inputs(model, xs, _NO_MARKS, batch_rank, time_major)
+    xs, layout = checked_inputs(model, xs, batch_rank, time_major)
     return _init(
         model, layout, jnp.dtype(dtype), as_key(key), xs, as_arrays(constants, "constants")
     )
@@ -91,7 +88,7 @@ def initial_state(
         >>> initial_state(model, init(model, jax.random.key(0), xs), xs[0]).shape
         (2, 8)
     """
-    x, layout = _inputs(model, x, _NO_MARKS, batch_rank, None)
+    x, layout = checked_inputs(model, x, batch_rank, None)
     return _initial_state(
         model, layout, as_arrays(params, "params"), x, as_arrays(constants, "constants")
     )
@@ -152,13 +149,21 @@ def apply(
         >>> ys.shape, bool(ys[2:, 1].any())
         ((5, 2, 16), False)
     """
-    return _call(
-        *(model, params, xs, _layout.as_marks(lengths, mask, reset), batch_rank, time_major),
-        states=(state, reset_state),
+    layout, call = checked_call(
+        model,
+        params,
+        xs,
+        state=state,
+        lengths=lengths,
+        mask=mask,
+        reset=reset,
+        reset_state=reset_state,
         constants=constants,
         key=key,
-        loop_settings=(checkpoint_every, unroll),
+        time_major=time_major,
+        batch_rank=batch_rank,
     )
+    return _run(model, layout, _loop_settings(checkpoint_every, unroll), False, call)
 
 
 def step(
@@ -190,12 +195,20 @@ def step(
         >>> bool(jnp.allclose(y, apply(model, params, xs)[1][-1], atol=1e-6))
         True
     """
-    return _call(
-        *(model, params, x, _layout.as_marks(None, mask, reset), batch_rank, None),
-        states=(state, reset_state),
+    layout, call = checked_call(
+        model,
+        params,
+        x,
+        state=state,
+        mask=mask,
+        reset=reset,
+        reset_state=reset_state,
         constants=constants,
         key=key,
+        time_major=None,
+        batch_rank=batch_rank,
     )
+    return _run(model, layout, (None, None), False, call)
 
 
 def last_output(
@@ -229,102 +242,34 @@ def last_output(
         >>> last_output(model, init(model, jax.random.key(0), xs), xs, lengths=[5, 2]).shape
         (2, 10)
     """
-    return _call(
-        *(model, params, xs, _layout.as_marks(lengths, mask, None), batch_rank, time_major),
-        states=(state, None),
+    layout, call = checked_call(
+        model,
+        params,
+        xs,
+        state=state,
+        lengths=lengths,
+        mask=mask,
         constants=constants,
         key=key,
-        loop_settings=(checkpoint_every, unroll),
-        only_ending=True,
+        time_major=time_major,
+        batch_rank=batch_rank,
     )
+    return _run(model, layout, _loop_settings(checkpoint_every, unroll), True, call)
 
 
-def _inputs(
-    model: Layer, xs: PyTree, marks: Marks, batch_rank: int | None, time_major: bool | None
-) -> tuple[PyTree, Layout]:
-    """The inputs as arrays, and their layout. `time_major` is None for a single step."""
-    check_layer(model, "model")
-    check_count(batch_rank, "batch_rank", minimum=0, optional=True)
-    has_time = time_major is not None
-    name = "xs" if has_time else "x"
-    xs = as_arrays(xs, name)
-    if not jax.tree.leaves(xs):
-        raise ValueError(f"{name} must hold at least one array, but is {describe(xs)}")
-    if batch_rank is None:
-        batch_rank = _layout.marked_batch_rank(marks, has_time=has_time)
-    if batch_rank is None:
-        rank = model._input_rank()
-        batch_rank = _layout.infer_batch_rank(xs, has_time=has_time, feature_rank=rank)
-    time_axis = (0 if time_major else batch_rank) if has_time else None
-    return xs, _layout.find_layout(xs, marks, batch_rank, time_axis)
-
-
-def _call(
-    model: Layer,
-    params: PyTree,
-    xs: PyTree,
-    marks: Marks,
-    batch_rank: int | None,
-    time_major: bool | None,
-    *,
-    states: tuple[PyTree, PyTree],
-    constants: PyTree,
-    key: Array | None,
-    loop_settings: tuple[int | None, int | None] = (None, None),
-    only_ending: bool = False,
-) -> Any:
-    xs, layout = _inputs(model, xs, marks, batch_rank, time_major)
-    for name, setting in zip(("checkpoint_every", "unroll"), loop_settings, strict=True):
-        check_count(setting, name, optional=True)
-    model._check_values(xs, functools.partial(_real_steps, layout, marks), Context(_layout=layout))
-    return _run(
-        *(model, layout, loop_settings, only_ending),
-        *(as_arrays(params, "params"), xs, marks),
-        *(as_arrays(states[0], "state"), as_arrays(states[1], "reset_state")),
-        *(as_arrays(constants, "constants"), None if key is None else as_key(key)),
-    )
-
-
-def _real_steps(layout: Layout, marks: Marks) -> np.ndarray | None:
-    """The mask in the caller's layout, or None if its values are not known."""
-    marks = marks._replace(reset=None)
-    if any(map(is_traced, marks)):
-        return None
-    with jax.ensure_compile_time_eval():
-        mask, _ = layout.mask_and_reset(marks)
-        if mask is None:
-            return np.ones(layout.shape_of(layout.batch_shape), bool)
-        return _layout.local_values(layout.from_time_major(mask))
+def _loop_settings(checkpoint_every: int | None, unroll: int | None) -> tuple[Any, Any]:
+    check_count(checkpoint_every, "checkpoint_every", optional=True)
+    check_count(unroll, "unroll", optional=True)
+    return checkpoint_every, unroll
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _run(
-    model: Layer,
-    layout: Layout,
-    loop_settings: tuple[int | None, int | None],
-    only_ending: bool,
-    params: PyTree,
-    xs: PyTree,
-    marks: Marks,
-    state: PyTree,
-    reset_state: PyTree,
-    constants: PyTree,
-    key: Array | None,
+    model: Layer, layout: Layout, loop_settings: tuple[Any, Any], only_ending: bool, call: Call
 ) -> Any:
-    xs = layout.to_time_major(xs)
-    ctx = Context(constants=constants, _layout=layout)
-    start = start_layer(model, params, blank_step(xs), ctx)
-    if reset_state is not None:
-        start = reset_state = conform(reset_state, start, "reset_state")
-    state = start if state is None else conform(state, start, "state")
-
-    mask, reset = layout.mask_and_reset(marks)
-    step_key, sequence_key = (None, None) if key is None else jax.random.split(key)
-    ctx = ctx.replace(key=step_key, sequence_key=sequence_key, mask=mask, reset=reset)
-    ctx = ctx.replace(
-        reset_state=reset_state, checkpoint_every=loop_settings[0], unroll=loop_settings[1]
-    )
+    state, xs, ctx = begin(model, layout, call)
+    ctx = ctx.replace(checkpoint_every=loop_settings[0], unroll=loop_settings[1])
     if only_ending:
-        return end_layer(model, params, state, xs, ctx).y
-    state, ys = run_layer(model, params, state, xs, ctx)
+        return end_layer(model, call.params, state, xs, ctx).y
+    state, ys = run_layer(model, call.params, state, xs, ctx)
     return state, layout.from_time_major(ys)

@@ -1,0 +1,198 @@
+"""A choice between two layers, made once for a call or at each row and step."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrnn._checks import describe
+from jaxrnn._masks import as_sequence, at_last_real_step, choose, postpone_resets
+from jaxrnn._types import Array, PyTree, common_dtype, distribute_like, result_types
+from jaxrnn.graph.nodes import Identity
+from jaxrnn.layers._calls import Part, check_same_shapes, end_layer, restart_of, run_layer
+from jaxrnn.layers.base import Ending, Layer, Wiring, check_layer, label_of
+from jaxrnn.layers.context import Context
+from jaxrnn.stack import Reverse, SideBySide, Wrapper
+
+
+@dataclasses.dataclass(frozen=True)
+class Conditional(SideBySide):
+    """`y = if_true(x) if predicate else if_false(x)`. The two outputs must have one shape.
+
+    The branch that is not taken keeps its state, and adds nothing to a gradient. A reset restarts
+    both, so that neither remembers an earlier sequence. Its params and its state are dicts with
+    the keys "if_true" and "if_false".
+
+    Args:
+        if_true: any layer.
+        if_false: any layer. By default the input is passed on, so that `if_true` can be skipped.
+        constant: the key in `constants` of one predicate for the whole call; only the branch that
+            it picks is computed. Without it, the first source is the predicate, with one value per
+            row and step, and each branch runs with the other's steps masked.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> total = rnn.Elman(1, bias=False, activation="none")
+        >>> params = {"if_true": {"w_x": [[1.0]], "w_h": [[1.0]]}}
+        >>> sources = [True, False, True], [[1.0], [5.0], [2.0]]
+        >>> rnn.apply(Conditional(total), params, sources)[1].tolist()
+        [[1.0], [5.0], [3.0]]
+    """
+
+    if_true: Layer
+    if_false: Layer = Identity()  # noqa: RUF009 (it is frozen)
+    _: dataclasses.KW_ONLY
+    constant: str | None = None
+
+    def __post_init__(self) -> None:
+        check_layer(self.if_true, "if_true")
+        check_layer(self.if_false, "if_false")
+        if not isinstance(self.constant, str | None):
+            raise ValueError(f"constant must be a key of constants, but is {self.constant!r}")
+
+    def _wiring(self) -> Wiring:
+        return Wiring.side_by_side({"if_true": self.if_true, "if_false": self.if_false})
+
+    def init(self, key: Array, x: PyTree, ctx: Context) -> PyTree:
+        return super().init(key, self._branch_input(x, ctx), ctx)
+
+    def initial_state(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
+        return super().initial_state(params, self._branch_input(x, ctx), ctx)
+
+    def apply(
+        self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
+    ) -> tuple[PyTree, PyTree]:
+        parts, inputs = self._parts(params, ctx), self._branch_input(xs, ctx)
+        if self.constant is not None and ctx._watch is None:  # a watcher cannot see into lax.cond
+            branches = [functools.partial(_run_alone, parts, p, state, inputs) for p in parts]
+            return self._cond(self._constant(ctx), branches, ctx)
+        is_true, new_state, ys = self._predicate(xs, ctx), {}, []
+        for part, is_taken in zip(parts, (is_true, ~is_true), strict=True):
+            new_state[part.label], y = _run_where(is_taken, part, state[part.label], inputs)
+            ys.append(y)
+        return new_state, self._choose(is_true, ys, ctx)
+
+    def _ending(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
+        is_true, inputs = self._predicate(xs, ctx), self._branch_input(xs, ctx)
+        ends = [
+            end_layer(layer, own, state[label], inputs, _only_at(is_taken, inner))
+            for (label, layer, own, inner), is_taken in zip(
+                self._parts(params, ctx), (is_true, ~is_true), strict=True
+            )
+        ]
+        at_end = at_last_real_step(is_true.astype(jnp.int32), ctx.mask) > 0
+        ys = self._choose(as_sequence(at_end), [as_sequence(end.y) for end in ends], ctx)
+        at_start = float(np.mean([np.mean(end.at_start) for end in ends]))
+        return Ending(jax.tree.map(lambda y: y[0], ys), at_start)
+
+    def _input_rank(self) -> int | None:
+        return None if self.constant is None else self.if_true._input_rank()
+
+    def _branch_input(self, xs: PyTree, ctx: Context) -> PyTree:
+        if self.constant is not None:
+            return xs
+        if not (isinstance(xs, tuple | list) and len(xs) >= 2):
+            raise ValueError(
+                f"{label_of(self, ctx)} has no constant, so it takes a predicate and then its "
+                f"branches' input, but got {describe(xs)}"
+            )
+        return xs[1] if len(xs) == 2 else tuple(xs[1:])
+
+    def _constant(self, ctx: Context) -> Array:
+        wanted = f"{label_of(self, ctx)} needs one value as constants[{self.constant!r}]"
+        if not (isinstance(ctx.constants, Mapping) and self.constant in ctx.constants):
+            raise ValueError(f"{wanted}, but constants is {describe(ctx.constants)}")
+        value = ctx.constants[self.constant]
+        if getattr(value, "size", None) != 1:
+            raise ValueError(f"{wanted}, but that is {describe(value)}")
+        return jnp.asarray(value).reshape(()).astype(bool)
+
+    def _predicate(self, xs: PyTree, ctx: Context) -> Array:
+        """Booleans `[T, *batch]`."""
+        first = jax.tree.leaves(xs)[0]
+        shape = first.shape[: 1 + len(ctx.batch_shape)]
+        if self.constant is not None:
+            return jnp.zeros_like(first, bool, shape) | self._constant(ctx)
+        if getattr(xs[0], "shape", None) not in (shape, (*shape, 1)):
+            shapes = jax.tree.map(lambda x: ctx._layout.shape_of(x.shape[1:]), xs[0])
+            raise ValueError(
+                f"{label_of(self, ctx)} needs a predicate with one value per row and step, "
+                f"{ctx._layout.shape_of(ctx.batch_shape)}, but it has shape {shapes}"
+            )
+        return xs[0].reshape(shape).astype(bool)
+
+    def _check_outputs(self, if_true: PyTree, if_false: PyTree, ctx: Context) -> None:
+        action = f"{label_of(self, ctx)} picks one of its branches' outputs"
+        check_same_shapes(if_true, if_false, action, ctx)
+
+    def _choose(self, is_true: Array, ys: list[PyTree], ctx: Context) -> PyTree:
+        self._check_outputs(ys[0], ys[1], ctx)
+        promoted = (
+            jax.tree.map(lambda y, *both: y.astype(common_dtype(*both)), y, *ys) for y in ys
+        )
+        return choose(is_true, *promoted)
+
+    def _cond(self, is_true: Array, branches: list[Any], ctx: Context) -> tuple[PyTree, PyTree]:
+        branches = [jax.jit(branch) for branch in branches]  # so that each is traced only once
+        types = [result_types(branch) for branch in branches]
+        self._check_outputs(types[0][1], types[1][1], ctx)
+
+        def as_both(leaf: Array, one: Any, other: Any) -> Array:
+            leaf = leaf if one.dtype == other.dtype else leaf.astype(common_dtype(one, other))
+            return distribute_like(distribute_like(leaf, one), other)
+
+        def with_common_types(branch: Callable[[], PyTree]) -> Callable[[], PyTree]:
+            return lambda: jax.tree.map(as_both, branch(), *types)
+
+        return lax.cond(is_true, *map(with_common_types, branches))
+
+
+def _run_alone(parts: list[Part], taken: Part, state: PyTree, xs: PyTree) -> tuple[PyTree, PyTree]:
+    new_state = dict(state)
+    for label, layer, params, ctx in parts:
+        if label == taken.label:
+            new_state[label], ys = run_layer(layer, params, state[label], xs, ctx)
+        elif ctx.reset is not None:
+            restart = restart_of(layer, params, xs, ctx)
+            new_state[label] = choose(ctx.reset.any(axis=0), restart, state[label])
+    return new_state, ys
+
+
+def _only_at(is_taken: Array, ctx: Context) -> Context:
+    return ctx.replace(mask=is_taken if ctx.mask is None else is_taken & ctx.mask)
+
+
+def _run_where(is_taken: Array, part: Part, state: PyTree, xs: PyTree) -> tuple[PyTree, PyTree]:
+    _, layer, params, ctx = part
+    ctx = _only_at(is_taken, ctx)
+    if ctx.reset is None:
+        return run_layer(layer, params, state, xs, ctx)
+
+    # A reset at a step that this branch skips waits for its next step. If none comes, the last
+    # sequence is empty here: a forward layer ends on `restart`, and a reversed one begins on it.
+    assert ctx.mask is not None
+    reset, is_due = postpone_resets(ctx.reset, ctx.mask)
+    restart = restart_of(layer, params, xs, ctx)
+
+    def restarted(state: PyTree, going_back: bool) -> PyTree:
+        def leaf(goes_back: bool, start: PyTree, held: PyTree) -> PyTree:
+            return choose(is_due, start, held) if goes_back == going_back else held
+
+        return jax.tree.map(leaf, _goes_back(layer), restart, state)
+
+    state, ys = run_layer(layer, params, restarted(state, True), xs, ctx.replace(reset=reset))
+    return restarted(state, False), ys
+
+
+def _goes_back(layer: Layer, is_reversed: bool = False) -> PyTree:
+    """Which parts of a layer's state run from the last step to the first."""
+    if isinstance(layer, Wrapper):
+        return _goes_back(layer.layer, is_reversed != isinstance(layer, Reverse))
+    if (wiring := layer._wiring()) is None:
+        return is_reversed
+    return {label: _goes_back(inner, is_reversed) for label, inner in wiring.layers()}

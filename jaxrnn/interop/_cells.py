@@ -1,0 +1,55 @@
+"""Finds the classic cells in a model, in the order in which other libraries number them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+from jaxrnn.layers.base import Cell, Layer, check_layer, label_of
+from jaxrnn.layers.context import Context
+from jaxrnn.layers.recurrent import GRU, LSTM, Elman
+from jaxrnn.layers.stochastic import Zoneout
+from jaxrnn.stack import Bidirectional, Wrapper
+
+Classic: TypeAlias = LSTM | GRU | Elman
+
+
+class Place(NamedTuple):
+    path: tuple[str, ...]
+    cell: Classic
+    layer: tuple[str, ...]  # the same for the two directions of one bidirectional layer
+
+    @property
+    def name(self) -> str:
+        return label_of(self.cell, Context(_path=self.path))
+
+
+def recurrent_cells(model: Layer, path: tuple[str, ...] = ()) -> Iterator[Place]:
+    check_layer(model, "model")
+    if isinstance(model, Wrapper | Zoneout):
+        yield from recurrent_cells(model.cell if isinstance(model, Zoneout) else model.layer, path)
+    elif isinstance(model, Classic):
+        yield Place(path, model, path)
+    elif (wiring := model._wiring()) is not None:
+        for label, inner in wiring.layers():
+            for place in recurrent_cells(inner, (*path, label)):
+                yield place._replace(layer=path) if is_twin_pair(model) else place
+    elif isinstance(model, Cell) or type(model).initial_state is not Layer.initial_state:
+        raise ValueError(
+            f"other libraries have no state for {label_of(model, Context(_path=path))}"
+        )
+
+
+def is_twin_pair(model: Layer) -> bool:
+    """Whether other libraries can see it as one layer with two directions."""
+    if not (isinstance(model, Bidirectional) and isinstance(model.forward, Classic)):
+        return False
+    return type(model.backward) is type(model.forward) and all(
+        getattr(model.forward, name, None) == getattr(model.backward, name, None)
+        for name in ("hidden_size", "projection_size", "reset_after")
+    )
+
+
+def state_sizes(cell: Classic) -> tuple[int, ...]:
+    """The widths of `h`, and of `c` if there is one."""
+    if isinstance(cell, LSTM):
+        return cell.projection_size or cell.hidden_size, cell.hidden_size
+    return (cell.hidden_size,)

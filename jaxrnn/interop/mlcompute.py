@@ -1,0 +1,143 @@
+"""Apple ML Compute's `MLCLSTMLayer`, as read from its headers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrnn import activations
+from jaxrnn._checks import check_count, check_rate, describe
+from jaxrnn._types import ArrayLike, PyTree, Shape
+from jaxrnn.activations import Activation
+from jaxrnn.interop._assemble import Converted, both_ways, finished, in_a_row, tensor, to_numpy
+from jaxrnn.layers.base import Layer
+from jaxrnn.layers.recurrent import LSTM
+
+_GATES = "input", "hidden", "cell", "output"
+_FLAGS = {
+    "usesBiases": True,
+    "isBidirectional": False,
+    "batchFirst": True,
+    "returnsSequences": True,
+}
+_DEFAULTS: dict[str, Any] = {"inputSize": None, "hiddenSize": None, "layerCount": 1, **_FLAGS}
+_DEFAULTS |= {"dropout": 0.0, "resultMode": "output"}
+
+
+def from_mlcompute(
+    descriptor: Mapping[str, Any],
+    input_weights: Sequence[ArrayLike],
+    hidden_weights: Sequence[ArrayLike],
+    *,
+    peephole_weights: Sequence[ArrayLike | None] | None = None,
+    biases: Sequence[ArrayLike] | None = None,
+    gate_activations: Sequence[Activation] = ("sigmoid", "sigmoid", "tanh", "sigmoid"),
+    output_result_activation: Activation = "tanh",
+) -> tuple[Layer, PyTree]:
+    """Returns `(model, params)` for the arguments of `MLCLSTMLayer`'s constructors.
+
+    Each list holds one tensor per gate, `4 * L * D` for L layers and D directions. The gates are
+    input, "hidden" (forget), cell and output. Gate g of layer l and direction d is at index
+    `(d * L + l) * 4 + g`.
+    States convert by `state_from("mlcompute", ...)` and `state_to`.
+
+    Args:
+        descriptor: a dict with `inputSize` and `hiddenSize`, and any of `layerCount`, `usesBiases`,
+            `isBidirectional` and `dropout`, in that spelling or in snake_case. It may also hold
+            three fields that are choices of each call here. For `batchFirst`, which is true by
+            default, give `apply` `time_major=False`. For `returnsSequences=False`, call
+            `last_output`. Whatever the `resultMode`, `apply` returns the state too.
+        input_weights: row-major `[H, I]`, flat or shaped. Above the first layer, I is `D * H`.
+        hidden_weights: row-major `[H, H]`, flat or shaped.
+        peephole_weights: `[H]`, or None for a gate without one. The output gate's sees the new cell
+            state, and the others see the old one.
+        biases: `[H]`. Without them, a layer that uses biases starts with zeros.
+        gate_activations: one for each gate, as `jaxrnn.activations` names them.
+        output_result_activation: the activation of the cell state.
+
+    Example:
+        >>> weights = [[0.1, 0.2]] * 8, [[0.3]] * 8
+        >>> descriptor = {"inputSize": 2, "hiddenSize": 1, "isBidirectional": True}
+        >>> model, params = from_mlcompute(descriptor, *weights)
+        >>> type(model).__name__, params["backward"]["w_x"].shape
+        ('Bidirectional', (2, 4))
+    """
+    fields = _checked_fields(descriptor)
+    size, depth, ways = fields["hiddenSize"], fields["layerCount"], 1 + fields["isBidirectional"]
+    if biases is not None and not fields["usesBiases"]:
+        raise ValueError("biases were given, but the descriptor's usesBiases is false")
+    lists = {"input_weights": input_weights, "hidden_weights": hidden_weights}
+    optional = {"peephole_weights": peephole_weights, "biases": biases}
+    given: dict[str, Any] = lists | {k: v for k, v in optional.items() if v is not None}
+    for name, tensors in given.items():
+        if not hasattr(tensors, "__len__") or len(tensors) != 4 * depth * ways:
+            raise ValueError(
+                f"{name} must list 4 gates * {depth} layers * {ways} directions = "
+                f"{4 * depth * ways} tensors, but is {describe(tensors)}"
+            )
+    activations.get(output_result_activation, "output_result_activation")
+    plain = LSTM(size, gate_activations=gate_activations)
+
+    def convert(layer: int, direction: int) -> Converted:
+        first = (direction * depth + layer) * 4
+
+        def gate(name: str, g: int, shape: Shape) -> np.ndarray:
+            where = f"{name}[{first + g}] (layer {layer}, direction {direction}, {_GATES[g]} gate)"
+            return _shaped(given[name][first + g], shape, where)
+
+        def joined(name: str, *shape: int) -> np.ndarray:
+            return np.concatenate([gate(name, g, shape) for g in range(4)]).T
+
+        width = ways * size if layer else fields["inputSize"]
+        params = {"w_x": joined("input_weights", size, width)}
+        params["w_h"] = joined("hidden_weights", size, size)
+        zeros = np.zeros(size, params["w_h"].dtype)
+        if fields["usesBiases"]:
+            params["b"] = np.tile(zeros, 4) if biases is None else joined("biases", size)
+        present = [False] * 4
+        if peephole_weights is not None:
+            present = [weights is not None for weights in peephole_weights[first : first + 4]]
+        p_i, p_f, p_g, p_o = (
+            gate("peephole_weights", g, (size,)) if present[g] else zeros for g in range(4)
+        )
+        params |= {"p_i": p_i, "p_f": p_f, "p_o": p_o} if any(present) else {}
+        params |= {"p_g": p_g} if present[2] else {}
+        cell = LSTM(
+            size,
+            bias=fields["usesBiases"],
+            peepholes="all" if present[2] else any(present),
+            gate_activations=[activations.written_out(a) for a in plain.gate_activations],
+            output_activation=activations.written_out(output_result_activation),
+        )
+        return Converted(cell, params)
+
+    layers = [both_ways([convert(layer, d) for d in range(ways)]) for layer in range(depth)]
+    return finished(in_a_row(layers, fields["dropout"]))
+
+
+def _checked_fields(descriptor: Any) -> dict[str, Any]:
+    if not isinstance(descriptor, Mapping):
+        raise ValueError(f"descriptor must be a dict, but is {describe(descriptor)}")
+    spellings, fields = {name.lower(): name for name in _DEFAULTS}, {}
+    for key, value in descriptor.items():
+        name = spellings.get(str(key).replace("_", "").lower())
+        if name is None or name in fields:
+            raise ValueError(f"descriptor has {key!r}, but takes each of {list(_DEFAULTS)} once")
+        fields[name] = value
+    fields = _DEFAULTS | fields
+    for name in "inputSize", "hiddenSize", "layerCount":
+        check_count(fields[name], f"the descriptor's {name}")
+    for name in _FLAGS:
+        if fields[name] not in (False, True):
+            raise ValueError(f"the descriptor's {name} must be a bool, but is {fields[name]!r}")
+    check_rate(fields["dropout"], "the descriptor's dropout")
+    return fields
+
+
+def _shaped(value: Any, shape: Shape, name: str) -> np.ndarray:
+    """ML Compute's tensors may be flat, or have extra axes of length 1."""
+    array = to_numpy(value, name)
+    if array.squeeze().shape in ((math.prod(shape),), tuple(n for n in shape if n != 1)):
+        array = array.reshape(shape)
+    return tensor(array, shape, name)

@@ -1,0 +1,168 @@
+"""Recurrent states in other libraries' layouts, so that a stream can change library midway."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrnn._checks import describe
+from jaxrnn._extras import require
+from jaxrnn._types import PyTree
+from jaxrnn.interop._assemble import to_numpy
+from jaxrnn.interop._cells import Place, recurrent_cells, state_sizes
+from jaxrnn.layers.base import Layer
+from jaxrnn.layers.recurrent import LSTMState
+
+# How each library groups the cells: all in one array, one array for each layer, or each alone.
+_STACKED, _BY_LAYER = ("mlcompute", "torch"), ("onnx", "onnx_layout_1")
+_ALONE = "torch_cell", "keras", "flax", "haiku", "equinox", "tfjs", "libnd4j"
+_C_FIRST = "flax", "tfjs"
+
+
+def state_from(framework: str, model: Layer, state: Any) -> PyTree:
+    """Returns another library's recurrent `state` as the `state` that `apply` and `step` take.
+
+    With L layers, D directions and B rows, the layouts are these. A GRU or a plain RNN has no `c`.
+
+        "mlcompute"       (h, c), each [L, D, B, H]
+        "torch"           (h, c), each [L * D, B, H]
+        "onnx"            [h, c, h, c, ...], layer by layer, each [D, B, H]
+        "onnx_layout_1"   the same, each [B, D, H]
+        "keras"           [h, c, h, c, ...], cell by cell, each [B, H]
+        "torch_cell", "equinox", "haiku", "libnd4j"    (h, c), each [B, H]
+        "flax"            (c, h), or a pair of those for two directions
+        "tfjs"            (c, h), which are lists for several cells
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> model = rnn.Stack([rnn.GRU(4), rnn.GRU(4)])
+        >>> jax.tree.map(jnp.shape, state_from("torch", model, np.zeros((2, 8, 4))))
+        {'0': (8, 4), '1': (8, 4)}
+    """
+    places = _places(framework, model)
+    arrays = [to_numpy(leaf, "state") for leaf in _leaves(state)]
+    if framework == "torch" and len(places) == 1 and all(a.ndim < 3 for a in arrays):
+        framework = "torch_cell"
+    groups = _groups(framework, places)
+    if len(arrays) != (count := sum(len(state_sizes(group[0].cell)) for group in groups)):
+        raise ValueError(
+            f"the {framework} state of this model has {count} arrays, but state has {len(arrays)}"
+        )
+    if framework == "tfjs":
+        arrays = [
+            a for pair in zip(arrays[: count // 2], arrays[count // 2 :], strict=True) for a in pair
+        ]
+
+    found, remaining = {}, iter(arrays)
+    for group in groups:
+        sizes = state_sizes(group[0].cell)
+        parts = list(itertools.islice(remaining, len(sizes)))[:: -1 if framework in _C_FIRST else 1]
+        parts = [_by_cell(framework, a, group, size) for a, size in zip(parts, sizes, strict=True)]
+        for place, *own in zip(group, *parts, strict=True):
+            own = [jnp.array(part) for part in own]
+            found[place.path] = LSTMState(*own) if len(own) == 2 else own[0]
+    return _nested(model, found, ())
+
+
+def state_to(framework: str, model: Layer, state: PyTree) -> Any:
+    """Returns `state` in another library's layout, as listed under `state_from`.
+
+    Its arrays are tensors for PyTorch, and NumPy arrays otherwise.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> state = rnn.LSTMState(h=jnp.ones((8, 4)), c=jnp.zeros((8, 4)))
+        >>> [array.shape for array in state_to("mlcompute", rnn.LSTM(4), state)]
+        [(1, 1, 8, 4), (1, 1, 8, 4)]
+    """
+    entries = []
+    for group in _groups(framework, _places(framework, model)):
+        parts = zip(*(_own_state(place, state) for place in group), strict=True)
+        arrays = [_together(framework, np.stack(part), group) for part in parts]
+        entries.append(arrays[:: -1 if framework in _C_FIRST else 1])
+
+    if framework in ("keras", *_BY_LAYER):
+        return [array for entry in entries for array in entry]
+    if framework == "tfjs" and len(entries) > 1:
+        return tuple(map(list, zip(*entries, strict=True)))
+    if framework.startswith("torch"):
+        entries = jax.tree.map(require("torch").tensor, entries)
+    pair = require("haiku").LSTMState if framework == "haiku" else lambda *both: both
+    states = tuple(pair(*entry) if len(entry) == 2 else entry[0] for entry in entries)
+    return states[0] if len(states) == 1 else states
+
+
+def _places(framework: str, model: Layer) -> list[Place]:
+    if framework not in (names := (*_STACKED, *_BY_LAYER, *_ALONE)):
+        raise ValueError(f"framework must be one of {names}, but is {framework!r}")
+    places = list(recurrent_cells(model))
+    if not places:
+        raise ValueError(f"{type(model).__name__} has no LSTM, GRU or Elman, and so no state")
+    return places
+
+
+def _groups(framework: str, places: list[Place]) -> list[list[Place]]:
+    if framework in _ALONE:
+        return [[place] for place in places]
+    groups = [list(group) for _, group in itertools.groupby(places, lambda place: place.layer)]
+    if framework in _STACKED:
+        if len({(len(g), state_sizes(place.cell)) for g in groups for place in g}) > 1:
+            raise ValueError(f"{framework} needs one kind, size and number of cells in every layer")
+        return [places]
+    return groups
+
+
+def _leading_axes(framework: str, group: list[Place]) -> tuple[int, ...]:
+    if framework != "mlcompute":
+        return () if framework in _ALONE else (len(group),)
+    depth = len({place.layer for place in group})
+    return depth, len(group) // depth
+
+
+def _by_cell(framework: str, array: np.ndarray, group: list[Place], size: int) -> np.ndarray:
+    """`[cells, *batch, size]`."""
+    leading, given = _leading_axes(framework, group), array.shape
+    if framework == "onnx_layout_1" and array.ndim == 3:
+        array = array.swapaxes(0, 1)
+    if array.shape[: len(leading)] != leading or array.shape[len(leading) :][-1:] != (size,):
+        axes = ["B", *leading, size] if framework == "onnx_layout_1" else [*leading, "B", size]
+        raise ValueError(
+            f"the {framework} state of {group[0].name} must have shape "
+            f"[{', '.join(map(str, axes))}], but has shape {given}"
+        )
+    return array.reshape(len(group), *array.shape[len(leading) :])
+
+
+def _together(framework: str, array: np.ndarray, group: list[Place]) -> np.ndarray:
+    array = array.reshape(*_leading_axes(framework, group), *array.shape[1:])
+    return np.ascontiguousarray(array.swapaxes(0, 1)) if framework == "onnx_layout_1" else array
+
+
+def _own_state(place: Place, state: PyTree) -> list[np.ndarray]:
+    for label in place.path:
+        state = state.get(label) if isinstance(state, dict) else None
+    arrays = [to_numpy(leaf, "state") for leaf in _leaves(state)]
+    if tuple(a.shape[-1] for a in arrays if a.ndim) != state_sizes(place.cell):
+        raise ValueError(f"state does not fit {place.name}, for which it has {describe(state)}")
+    return arrays
+
+
+def _leaves(state: Any) -> Iterator[Any]:
+    """In the order as written. A nested list of numbers is one array."""
+    first = state
+    while isinstance(first, list) and first:
+        first = first[0]
+    if isinstance(state, tuple | list) and not isinstance(first, int | float):
+        for part in state:
+            yield from _leaves(part)
+    elif state is not None:
+        yield state
+
+
+def _nested(layer: Layer, found: dict[tuple[str, ...], PyTree], path: tuple[str, ...]) -> PyTree:
+    if (wiring := layer._wiring()) is None:
+        return found.get(path, ())
+    return {label: _nested(inner, found, (*path, label)) for label, inner in wiring.layers()}

@@ -1,0 +1,185 @@
+"""Writes and reads the file: its metadata, its limits and its checksum."""
+
+import contextlib
+import json
+import os
+import pathlib
+import secrets
+import shutil
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxrnn._checks import as_arrays
+from jaxrnn._types import PyTree
+from jaxrnn.layers.base import Layer, check_layer
+from jaxrnn.layers.context import Context
+from jaxrnn.storage._describe import DTYPES, Describer, name_of
+from jaxrnn.storage._fit import check_fit
+from jaxrnn.storage._rebuild import TOO_DEEP, Rebuilder, check_custom, parts
+
+FORMAT_VERSION = 1
+MAX_HEADER_BYTES = 8 * 2**20
+
+
+def save(path: str | os.PathLike[str], model: Layer, params: PyTree) -> None:
+    """Writes `model` and its `params` to one safetensors file, which `load` reads back exactly.
+
+    The file appears whole or not at all, so a save that fails or is killed leaves an earlier one as
+    it was. Of your own layers it holds the name and the settings, and of your functions the name.
+
+    Example:
+        >>> import jaxrnn as rnn, tempfile
+        >>> model = rnn.GRU(8)
+        >>> params = rnn.init(model, jax.random.key(0), jnp.ones((5, 3)))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(f"{folder}/gru.safetensors", model, params)
+        ...     load(f"{folder}/gru.safetensors")[0] == model
+        True
+    """
+    try:
+        check_layer(model, "model")
+        params, describer = as_arrays(params, "params"), Describer()
+        check_fit(model, params, Context())
+        descriptions = [describer.setting(model), describer.params(params)]
+        list(parts(descriptions))  # what is too deep to load must not be saved
+        texts = [json.dumps(description, separators=(",", ":")) for description in descriptions]
+        metadata = {"format": "jaxrnn", "format_version": str(FORMAT_VERSION)}
+        metadata |= {"model": texts[0], "params": texts[1]}
+        metadata["crc32"] = _checksum(texts, describer.tensors)
+        content = safetensors.numpy.save(describer.tensors, metadata)
+        _check_header_size(content)
+    except (ValueError, RecursionError) as error:
+        cause = TOO_DEEP if isinstance(error, RecursionError) else error
+        raise ValueError(f"cannot save {os.fspath(path)}: {cause}") from error
+    _replace(pathlib.Path(path).resolve(), content)
+
+
+def load(
+    path: str | os.PathLike[str], *, custom: Mapping[str, Any] | Iterable[Any] = ()
+) -> tuple[Layer, PyTree]:
+    """Returns the `(model, params)` that `save` wrote. It never runs or imports what a file names.
+
+    Args:
+        path: the file. One that is damaged, foreign or of a later format raises `ValueError`.
+        custom: your own layer classes and functions that the model uses: a list of them, or a dict
+            from their saved names, which the error for a missing one gives.
+
+    Returns:
+        An equal model, and params with the same tree, dtypes and bits. They are JAX arrays, except
+        that 64-bit ones stay NumPy arrays unless JAX has 64 bits enabled.
+
+    Example:
+        >>> import jaxrnn as rnn, tempfile
+        >>> def double(x):
+        ...     return 2 * x
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(f"{folder}/f.safetensors", rnn.graph.Function(double), {})
+        ...     load(f"{folder}/f.safetensors", custom=[double])[0].function(4)
+        8
+    """
+    if not isinstance(custom, Mapping):
+        things = custom if isinstance(custom, list | tuple | set) else [custom]
+        custom = {name_of(thing): thing for thing in things}
+    try:
+        metadata, tensors = _read(path)
+        model, params = _rebuild(metadata, tensors, custom)
+    except (ValueError, RecursionError) as error:
+        cause = TOO_DEEP if isinstance(error, RecursionError) else error
+        raise ValueError(f"cannot load {os.fspath(path)}: {cause}") from error
+    return model, params
+
+
+def _read(path: str | os.PathLike[str]) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    with open(path, "rb") as file:
+        start = file.read(9)
+    if start[8:] != b"{":
+        raise ValueError("it is not a safetensors file" if start else "it is empty")
+    _check_header_size(start)
+    try:
+        with safetensors.safe_open(path, "numpy") as opened:
+            metadata, names = opened.metadata() or {}, opened.keys()
+            _check_format(metadata)
+            for name in names:
+                if (dtype := opened.get_slice(name).get_dtype()) not in DTYPES:
+                    raise ValueError(f"the tensor {name!r} has dtype {dtype}, which no save writes")
+            return metadata, {name: opened.get_tensor(name) for name in names}
+    except (safetensors.SafetensorError, OverflowError) as error:
+        raise ValueError(f"it is truncated or damaged ({error})") from error
+
+
+def _check_header_size(content: bytes) -> None:
+    if (size := int.from_bytes(content[:8], "little")) > MAX_HEADER_BYTES:
+        raise ValueError(f"its description takes {size:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
+
+
+def _check_format(metadata: dict[str, str]) -> None:
+    if metadata.get("format") != "jaxrnn":
+        raise ValueError(
+            "it is a safetensors file, but jaxrnn did not save it. "
+            "For another framework's weights, see jaxrnn.interop."
+        )
+    if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
+        raise ValueError(
+            f"its format version is {version!r}, but this jaxrnn reads only {FORMAT_VERSION}. "
+            "A later version needs a later release."
+        )
+
+
+def _rebuild(
+    metadata: dict[str, str], tensors: dict[str, np.ndarray], custom: Mapping[str, Any]
+) -> tuple[Layer, PyTree]:
+    texts, descriptions = [metadata.get(part, "") for part in ("model", "params")], []
+    for part, text in zip(("model", "params"), texts, strict=True):
+        try:
+            descriptions.append(json.loads(text))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"its description of the {part} is not JSON: {error}") from None
+    check_custom(descriptions, custom)
+
+    rebuilder = Rebuilder({name: _on_device(tensor) for name, tensor in tensors.items()}, custom)
+    model, params = rebuilder.setting(descriptions[0]), rebuilder.params(descriptions[1])
+    check_layer(model, "its model")
+    if rebuilder.unused:
+        raise ValueError(f"its params have no place for the tensor {min(rebuilder.unused)!r}")
+    check_fit(model, params, Context())
+    # Last, so that a fault with a name of its own is reported by that name.
+    if "crc32" in metadata and metadata["crc32"] != _checksum(texts, tensors):
+        raise ValueError("its checksum is wrong, so it was damaged or edited after it was saved")
+    return model, params
+
+
+def _on_device(tensor: np.ndarray) -> Any:
+    keeps_bits = jax.dtypes.canonicalize_dtype(tensor.dtype) == tensor.dtype
+    return jnp.asarray(tensor) if keeps_bits else tensor
+
+
+def _checksum(texts: list[str], tensors: dict[str, np.ndarray]) -> str:
+    total = zlib.crc32("".join(texts).encode())
+    for name, tensor in sorted(tensors.items()):
+        total = zlib.crc32(f"{name} {tensor.dtype.name} {list(tensor.shape)}".encode(), total)
+        total = zlib.crc32(tensor.tobytes(), total)
+    return f"{total:08x}"
+
+
+def _replace(path: pathlib.Path, content: bytes) -> None:
+    partial = path.with_name(f".jaxrnn-{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(path, partial)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could keep the new name and lose the content
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()

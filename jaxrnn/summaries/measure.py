@@ -1,0 +1,142 @@
+"""Finds a summary's figures by tracing the model on shapes alone."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxrnn._checks import as_arrays
+from jaxrnn._types import DType, PyTree, is_inexact
+from jaxrnn.layers import verbs
+from jaxrnn.layers._calls import run_layer
+from jaxrnn.layers._entry import begin, checked_call
+from jaxrnn.layers.base import Layer, Node
+from jaxrnn.layers.context import Context
+from jaxrnn.summaries.report import Memory, Summary
+from jaxrnn.summaries.rows import Row, texts, walk
+
+
+def summary(
+    model: Layer,
+    xs: PyTree,
+    *,
+    optimizer: optax.GradientTransformation | None = None,
+    memory: bool = False,
+    constants: PyTree = None,
+    dtype: DType = jnp.float32,
+    time_major: bool = True,
+    batch_rank: int | None = None,
+) -> Summary:
+    """Describes each layer of `model`, and totals its params. It allocates no weights.
+
+    Args:
+        model: any layer.
+        xs: an example input, as for `apply`. A `jax.ShapeDtypeStruct` may stand for each array.
+        optimizer: the optax optimizer whose state to count.
+        memory: also compile the model for the default device, and report what XLA would allocate
+            for inference and for a training step.
+        constants: as for `init`.
+        dtype: as for `init`.
+        time_major: as for `apply`.
+        batch_rank: as for `apply`.
+
+    Returns:
+        A `Summary`, which prints as a table, shows as HTML in a notebook, and has `to_dot()`.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> model = rnn.Stack({"rnn": rnn.GRU(8), "head": rnn.Dense(2)})
+        >>> print(summary(model, jnp.ones((5, 4, 3))))
+        Label  Layer     Sources  Output     State   Params
+        -----  --------  -------  ---------  ------  ------
+        rnn    GRU(8)    input    [5, 4, 8]  [4, 8]     296
+        head   Dense(2)  rnn      [5, 4, 2]              18
+        <BLANKLINE>
+        Input      [5, 4, 3]
+        Params     314 (1.3 kB)
+        Gradients  1.3 kB
+    """
+    if not isinstance(optimizer, optax.GradientTransformation | None):
+        raise ValueError(f"optimizer must be one from optax, but is {optimizer!r}")
+    axes: dict[str, Any] = {"time_major": time_major, "batch_rank": batch_rank}
+    xs, constants = _described(xs, "xs"), _described(constants, "constants")
+    seen: dict[tuple[str, ...], tuple[PyTree, PyTree]] = {}
+
+    def watch(ctx: Context, state: PyTree, ys: PyTree) -> None:
+        seen[ctx._path] = _shapes((ctx._layout.from_time_major(ys), state))
+
+    def build_and_run(xs: PyTree, constants: PyTree) -> PyTree:
+        params = verbs.init(model, jax.random.key(0), xs, constants=constants, dtype=dtype, **axes)
+        layout, call = checked_call(model, params, xs, constants=constants, **axes)
+        state, xs, ctx = begin(model, layout, call)
+        run_layer(model, params, state, xs, ctx.replace(_watch=watch))
+        return params
+
+    params = jax.eval_shape(build_and_run, xs, constants)
+    opt_state = None if optimizer is None else jax.eval_shape(optimizer.init, params)
+    rows = [
+        Row(path, layer, texts(sources), *seen[path], _count(params, path), owner)
+        for path, (layer, sources, owner) in walk(Node(model))
+    ]
+    inference = training = None
+    if memory:
+        predict: Any = functools.partial(verbs.apply, model, **axes)
+        inference = _compiled(lambda p, xs, c: predict(p, xs, constants=c), params, xs, constants)
+        train = functools.partial(_train, predict, optimizer)
+        training = _compiled(train, params, opt_state, xs, constants, donated=2 * bool(optimizer))
+    return Summary(
+        rows=tuple(rows),
+        inputs=xs,
+        num_params=rows[0].num_params,
+        param_bytes=_bytes(params),
+        gradient_bytes=_bytes([p for p in jax.tree.leaves(params) if is_inexact(p)]),
+        optimizer_bytes=None if optimizer is None else _bytes(opt_state),
+        inference_memory=inference,
+        training_memory=training,
+    )
+
+
+def _train(
+    predict: Any, optimizer: Any, params: PyTree, opt_state: PyTree, xs: PyTree, constants: PyTree
+) -> PyTree:
+    def loss(params: PyTree) -> Any:
+        _, ys = predict(params, xs, constants=constants, key=jax.random.key(0))
+        squares = (jnp.square(abs(y).astype("float32")).mean() for y in jax.tree.leaves(ys))
+        return sum(squares, jnp.float32(0))
+
+    gradients = jax.grad(loss, allow_int=True)(params)
+    if optimizer is None:
+        return gradients
+    updates, opt_state = optimizer.update(gradients, opt_state, params)
+    return optax.apply_updates(params, updates), opt_state
+
+
+def _compiled(function: Any, *arguments: PyTree, donated: int = 0) -> Memory:
+    lowered = jax.jit(function, donate_argnums=tuple(range(donated))).lower(*arguments)
+    found: Any = lowered.compile().memory_analysis()
+    return Memory(
+        argument_bytes=found.argument_size_in_bytes,
+        output_bytes=found.output_size_in_bytes - found.alias_size_in_bytes,
+        temporary_bytes=found.temp_size_in_bytes,
+    )
+
+
+def _shapes(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+def _count(params: PyTree, path: tuple[str, ...]) -> int:
+    for label in path:
+        params = params.get(label, {})
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params))
+
+
+def _bytes(tree: PyTree) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _described(tree: PyTree, name: str) -> PyTree:
+    return _shapes(as_arrays(tree, name, keep=(jax.Array, jax.ShapeDtypeStruct)))

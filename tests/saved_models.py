@@ -1,0 +1,104 @@
+"""The models of the files in `data/format_1`, which every later release must load.
+
+Those files are never written again. A new layer gets a new entry here, and running this module
+writes the files that are missing, with the outputs that go with them.
+"""
+
+import dataclasses
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from support import random_params
+
+import jaxrnn as rnn
+from jaxrnn import graph
+
+FOLDER = pathlib.Path(__file__).parent / "data" / "format_1"
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaky(rnn.Cell):
+    rates: tuple[float, ...]
+
+    def init(self, key, x, ctx):
+        return {"gains": [jnp.ones(()), (jnp.ones((1, len(self.rates))),)], "nothing": None}
+
+    def initial_state(self, params, x, ctx):
+        return jnp.zeros_like(x)
+
+    def step(self, params, h, x, ctx):
+        h = jnp.array([self.rates]) * h * params["gains"][1][0] + params["gains"][0] * x
+        return h, h
+
+
+def cube(x):
+    return x**3
+
+
+FLOATS = np.sin(np.arange(24, dtype=np.float32)).reshape(4, 2, 3)
+IDS = np.arange(8).reshape(4, 2) % 3
+OPTIONS = {"lengths": [4, 2], "constants": {"on": True}}
+CUSTOM = [Leaky, cube]
+SAVED = {
+    "sequential": (
+        rnn.Stack(
+            {
+                "z/words": rnn.Embedding(3, 3),
+                "a.lstm": rnn.LSTM(
+                    3,
+                    peepholes="all",
+                    projection_size=2,
+                    cell_clip=0.9,
+                    layer_norm=True,
+                    gate_activations=[("hard_sigmoid", 0.2, 0.5), "sigmoid", jnp.tanh, "sigmoid"],
+                    output_activation=("clamp", -np.inf, 0.5),
+                ),
+                "both": rnn.Bidirectional(rnn.GRU(2), rnn.GRU(2, reset_after=False), merge="mean"),
+                "back": rnn.Residual(rnn.Reverse(rnn.Zoneout(rnn.Elman(2, bias=False), 0.1))),
+                "drop": rnn.Dropout(0.25, variational=True),
+                "norm": rnn.LayerNorm(),
+                "head": rnn.Dense(2, activation=jax.nn.silu),
+            }
+        ),
+        IDS,
+    ),
+    "graph": (
+        rnn.Graph(
+            {
+                "rnn": (rnn.GRU(4), "x"),
+                "twin": ("rnn", "x"),
+                "square": (graph.Reshape((2, 2)), "rnn"),
+                "turned": (graph.Transpose((1, 0)), "square"),
+                "parts": (graph.Split([1, 3]), "twin"),
+                "sum": (graph.Add(), "parts[0]", "x"),
+                "product": (graph.Multiply(), "parts[1]", "sum"),
+                "chosen": (graph.Select(), "ids", "product", "x"),
+                "taken": (graph.Gather(), "chosen", "ids"),
+                "put": (graph.Scatter(mode="sum"), "x", "ids", "taken"),
+                "by_row": (graph.Conditional(rnn.Elman(3), graph.Identity()), "ids", "put"),
+                "by_call": (graph.Conditional(rnn.Dense(3), constant="on"), "by_row"),
+                "joined": (graph.Concatenate(), "by_call", "x"),
+            },
+            output={"y": "joined", "others": ("turned", "taken")},
+        ),
+        {"x": FLOATS, "ids": IDS},
+    ),
+    "custom": (rnn.Stack([Leaky((0.1, 0.5, 0.9)), graph.Function(cube)]), FLOATS),
+    "bfloat16": (rnn.LSTM(2), FLOATS),
+}
+
+
+def outputs(model, params, xs):
+    return [np.asarray(y, float) for y in jax.tree.leaves(rnn.apply(model, params, xs, **OPTIONS))]
+
+
+if __name__ == "__main__":
+    for name, (model, xs) in SAVED.items():
+        if not (path := FOLDER / f"{name}.safetensors").exists():
+            dtype = jnp.bfloat16 if name == "bfloat16" else jnp.float32
+            params = random_params(model, xs, dtype=dtype, constants=OPTIONS["constants"])
+            rnn.save(path, model, params)
+            values = np.concatenate([y.ravel() for y in outputs(model, params, xs)])
+            np.savetxt(path.with_suffix(".txt"), values[None], "%.7g")
