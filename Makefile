@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: example test lint bench install-torch
+.PHONY: example test lint bench install-frameworks
 
 example: $(VENV)/has-examples
 	$(BIN)/python examples/char_lm.py
@@ -18,8 +18,8 @@ lint: $(VENV)/has-lint
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# The comparisons with PyTorch run once it is installed. On Linux its default build is several GB.
-install-torch: $(VENV)/has-torch
+# The converters' tests run once their frameworks are installed. PyTorch for Linux is several GB.
+install-frameworks: $(VENV)/has-frameworks
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,9 +1,14 @@
 """Settings for the tests and for the examples in docstrings."""
 
+import os
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
+from optional import require
 
+os.environ.setdefault("KERAS_BACKEND", "jax")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -11,7 +16,11 @@ jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would use 
 
 
 @pytest.fixture(autouse=True)
-def _names_for_docstrings(doctest_namespace):
+def _names_for_docstrings(doctest_namespace, request):
+    if converter := re.match(
+        r"jaxrnn\.interop\.(torch|onnx|keras|flax|equinox)", request.node.name
+    ):
+        require(converter[1])
     doctest_namespace.update(jax=jax, jnp=jnp)
 
 

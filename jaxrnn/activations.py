@@ -4,6 +4,7 @@ Wherever a layer takes an activation, it may be a callable, a name with its cons
 `("hard_sigmoid", 0.2, 0.5)`, or a bare name, which takes the constants of its namesake in `jax.nn`.
 """
 
+import dataclasses
 import inspect
 import numbers
 from collections.abc import Callable
@@ -56,7 +57,39 @@ _OTHER_SPELLINGS = {
     "relu_n": "relun",
 }
 
+_NAMESAKES: list[tuple[Any, Activation]] = [
+    (jnp.tanh, "tanh"),
+    (jnp.abs, "absolute"),
+    (jax.nn.leaky_relu, ("relu", 0.01)),
+    (jax.nn.relu6, ("relun", 0, 6)),
+    (jax.nn.hard_tanh, ("clamp", -1, 1)),
+    *((getattr(jax.nn, name), name) for name in ("sigmoid", "hard_sigmoid", "log_sigmoid", "relu")),
+    *((getattr(jax.nn, name), name) for name in ("elu", "celu", "selu", "softplus", "soft_sign")),
+    (jax.nn.hard_swish, "hard_swish"),
+]
+
 NAMES = tuple(_FUNCTIONS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Clipped:
+    """`activation(clip(x, -limit, limit))`, which is what `clip` means in ONNX's operators.
+
+    Example:
+        >>> Clipped("relu", 2.0)(jnp.array([-1.0, 5.0])).tolist()
+        [0.0, 2.0]
+    """
+
+    activation: Activation
+    limit: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "activation", as_setting(self.activation, "activation"))
+        if not (isinstance(self.limit, int | float) and self.limit > 0):
+            raise ValueError(f"limit must be a positive number, but is {self.limit!r}")
+
+    def __call__(self, x: Array) -> Array:
+        return get(self.activation)(jnp.clip(x, -self.limit, self.limit))
 
 
 def get(activation: Activation, name: str = "activation") -> Callable[[Array], Array]:
@@ -72,11 +105,17 @@ def get(activation: Activation, name: str = "activation") -> Callable[[Array], A
     """
     if callable(activation):
         return activation
-    label, constants = _parsed(activation, name)
+    label, constants = parse(activation, name)
     return lambda x: _FUNCTIONS[label](x, *constants)
 
 
-def _parsed(activation: Activation, name: str) -> tuple[str, list[float]]:
+def parse(activation: Activation, name: str = "activation") -> tuple[str, list[float]]:
+    """The name among `NAMES`, and all the constants, of an activation that is not a callable.
+
+    Example:
+        >>> parse("elu")
+        ('elu', [1.0])
+    """
     label: Any = "none" if activation is None else activation
     constants: list[Any] = []
     if isinstance(label, tuple | list) and label:
@@ -96,16 +135,22 @@ def _parsed(activation: Activation, name: str) -> tuple[str, list[float]]:
 
 
 def written_out(activation: Activation) -> Activation:
-    """A named activation as a tuple with all its constants, or as its name if it has none.
+    """One spelling for equal activations: a name with all its constants, if there is one.
+
+    Plain "tanh" and "relu" stay bare, as a layer's defaults have them.
 
     Example:
-        >>> written_out("softplus"), written_out(("sigmoid",))
-        (('soft_plus', 1.0, 1.0), 'sigmoid')
+        >>> written_out("softplus"), written_out(jnp.tanh)
+        (('soft_plus', 1.0, 1.0), 'tanh')
     """
+    if isinstance(activation, Clipped):
+        return Clipped(written_out(activation.activation), activation.limit)
     if callable(activation):
-        return activation
-    label, constants = _parsed(activation, "activation")
-    return (label, *constants) if constants else label
+        name = next((name for f, name in _NAMESAKES if f is activation), None)
+        return activation if name is None else written_out(name)
+    label, constants = parse(activation)
+    is_plain = not constants or (label, *constants) in (("tanh", 1, 1), ("relu", 0))
+    return label if is_plain else (label, *constants)
 
 
 def as_setting(activation: Activation, name: str) -> Activation:

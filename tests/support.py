@@ -1,8 +1,5 @@
 """Random data, comparisons, and the models and transforms that many tests share."""
 
-import importlib
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,13 +37,6 @@ MODELS = CAUSAL | {
     "reverse": rnn.Reverse(rnn.GRU(4)),
     "two_bidirectional": rnn.Stack([rnn.Bidirectional(rnn.LSTM(2)), rnn.Bidirectional(rnn.GRU(2))]),
 }
-
-
-def require(module):
-    """An optional package. CI installs them all, and there a missing one is a failure."""
-    if os.environ.get("JAXRNN_REQUIRE_ALL"):
-        return importlib.import_module(module)
-    return pytest.importorskip(module)
 
 
 def each(name, cases):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import require
+from optional import require
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = {p.name: p for p in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}

@@ -50,6 +50,18 @@ def test_ledger_trains_saves_and_fine_tunes(run, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"ledger.dot", "ledger.safetensors"}
 
 
+def test_pronounce_agrees_with_the_cmu_dictionary(run, request):
+    cache = request.config.cache.mkdir("g2p-en")
+    assert run(
+        "pronounce.py", "--cache", cache, "cat", "Network", "thought"
+    ).stdout.splitlines() == [
+        "cat: K AE1 T",
+        "Network: N EH1 T W ER2 K",
+        "thought: TH AO1 T",
+    ]
+    assert "only the letters a to z" in run("pronounce.py", "naïve").stderr
+
+
 def chorales(**changes):
     rng = np.random.default_rng(0)
 

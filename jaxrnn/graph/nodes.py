@@ -96,15 +96,17 @@ class Split(_OnFeatures):
         else:
             check_count(self.sections, "sections")
 
+    def _lengths(self, total: int) -> tuple[int, ...]:
+        if not isinstance(self.sections, Sequence):
+            size = max(-(-total // self.sections), 1)
+            return tuple(min(size, total - start) for start in range(0, max(total, 1), size))
+        if sum(self.sections) != total:
+            raise ValueError(f"sections {self.sections} must add up to {total}")
+        return tuple(self.sections)
+
     def _compute(self, x: Array) -> tuple[Array, ...]:
         axis = _axis_of(x, self.axis)
-        length = x.shape[axis]
-        if not isinstance(self.sections, Sequence):
-            size = max(-(-length // self.sections), 1)
-            return tuple(jnp.split(x, list(range(size, length, size)), axis))
-        if sum(self.sections) != length:
-            raise ValueError(f"sections {self.sections} must add up to {length}")
-        return tuple(jax.lax.split(x, self.sections, axis))
+        return tuple(jax.lax.split(x, self._lengths(x.shape[axis]), axis))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

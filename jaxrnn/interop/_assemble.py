@@ -10,6 +10,7 @@ import numpy as np
 from jaxrnn._checks import as_array, check_shape
 from jaxrnn._types import PyTree, Shape
 from jaxrnn.layers.base import Layer
+from jaxrnn.layers.recurrent import GRU, LSTM
 from jaxrnn.layers.stochastic import Dropout
 from jaxrnn.stack import Bidirectional, Stack
 
@@ -28,10 +29,59 @@ def to_numpy(value: Any, name: str) -> np.ndarray:
 
 
 def tensor(value: Any, shape: Shape, name: str) -> np.ndarray:
-    """`value` as floats, after checking its shape."""
+    """`value` in at least float32, so that sums of biases stay exact. Its shape is checked."""
     array = to_numpy(value, name)
     check_shape(array, shape, name)
-    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(np.float32)
+    if jnp.iscomplexobj(array):
+        raise ValueError(f"{name} must be real, but has dtype {array.dtype}")
+    return array if array.dtype == np.float64 else array.astype(np.float32)
+
+
+def trained(value: Any, shape: Shape, name: str) -> np.ndarray:
+    """Like `tensor`, for weights from a framework, where integers mean quantisation."""
+    if not jnp.issubdtype((array := to_numpy(value, name)).dtype, jnp.floating):
+        raise ValueError(f"{name} has dtype {array.dtype}: quantised weights cannot be converted")
+    return tensor(array, shape, name)
+
+
+def matrix_shape(value: Any, name: str) -> tuple[int, int]:
+    if len(shape := to_numpy(value, name).shape) != 2 or 0 in shape:
+        raise ValueError(f"{name} must be a matrix, but has shape {shape}")
+    return shape[0], shape[1]
+
+
+def reordered(array: np.ndarray, given: str, wanted: str) -> np.ndarray:
+    """Moves the gates' blocks along the last axis, as from "iofg" to "ifgo"."""
+    blocks = dict(zip(given, np.split(array, len(given), axis=-1), strict=True))
+    return np.concatenate([blocks[gate] for gate in wanted], axis=-1)
+
+
+def gate_order(cell: Layer) -> str:
+    return "ifgo" if isinstance(cell, LSTM) else "rzn" if isinstance(cell, GRU) else "h"
+
+
+def cell_params(
+    cell: Layer, order: str, w_x: np.ndarray, w_h: np.ndarray, *biases: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Our params from `[I, GH]`, `[H, GH]` and up to two biases `[GH]`, with blocks in `order`.
+
+    A second bias is that of the recurrent product, which a GRU may multiply by its reset gate.
+    """
+    w_x, w_h, *own = (reordered(a, order, gate_order(cell)) for a in (w_x, w_h, *biases))
+    params = {"w_x": w_x, "w_h": w_h}
+    if not own:
+        return params
+    b_x, b_h = own[0], own[1] if len(own) == 2 else np.zeros_like(own[0])
+    if isinstance(cell, GRU) and cell.reset_after:
+        b_rz, params["b_n"] = np.split(b_h, [2 * cell.hidden_size])
+        b_h = np.pad(b_rz, (0, cell.hidden_size))
+    return params | {"b": b_x + b_h}
+
+
+def two_biases(params: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The inverse of `cell_params`: the biases of the input's product and of the recurrent one."""
+    b, b_n = params["b"], params.get("b_n", params["b"][:0])
+    return b, np.pad(b_n, (len(b) - len(b_n), 0))
 
 
 def both_ways(directions: Sequence[Converted], merge: str = "concat") -> Converted:

@@ -1,5 +1,6 @@
 """Finds the classic cells in a model, in the order in which other libraries number them."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
@@ -36,6 +37,15 @@ def recurrent_cells(model: Layer, path: tuple[str, ...] = ()) -> Iterator[Place]
         raise ValueError(
             f"other libraries have no state for {label_of(model, Context(_path=path))}"
         )
+
+
+def by_layer(places: list[Place]) -> list[list[Place]]:
+    return [list(group) for _, group in itertools.groupby(places, lambda place: place.layer)]
+
+
+def is_uniform(places: list[Place]) -> bool:
+    """Whether the states of all the layers stack into one array."""
+    return len({(len(g), state_sizes(place.cell)) for g in by_layer(places) for place in g}) == 1
 
 
 def is_twin_pair(model: Layer) -> bool:

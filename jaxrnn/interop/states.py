@@ -12,7 +12,7 @@ from jaxrnn._checks import describe
 from jaxrnn._extras import require
 from jaxrnn._types import PyTree
 from jaxrnn.interop._assemble import to_numpy
-from jaxrnn.interop._cells import Place, recurrent_cells, state_sizes
+from jaxrnn.interop._cells import Place, by_layer, is_uniform, recurrent_cells, state_sizes
 from jaxrnn.layers.base import Layer
 from jaxrnn.layers.recurrent import LSTMState
 
@@ -28,7 +28,7 @@ def state_from(framework: str, model: Layer, state: Any) -> PyTree:
     With L layers, D directions and B rows, the layouts are these. A GRU or a plain RNN has no `c`.
 
         "mlcompute"       (h, c), each [L, D, B, H]
-        "torch"           (h, c), each [L * D, B, H]
+        "torch"           (h, c), each [L * D, B, H]; or as for ONNX, if the layers differ
         "onnx"            [h, c, h, c, ...], layer by layer, each [D, B, H]
         "onnx_layout_1"   the same, each [B, D, H]
         "keras"           [h, c, h, c, ...], cell by cell, each [B, H]
@@ -43,7 +43,8 @@ def state_from(framework: str, model: Layer, state: Any) -> PyTree:
         {'0': (8, 4), '1': (8, 4)}
     """
     places = _places(framework, model)
-    arrays = [to_numpy(leaf, "state") for leaf in _leaves(state)]
+    rank = 2 if framework in _ALONE else 4 if framework == "mlcompute" else 3
+    arrays = [to_numpy(leaf, "state") for leaf in _leaves(state, rank)]
     if framework == "torch" and len(places) == 1 and all(a.ndim < 3 for a in arrays):
         framework = "torch_cell"
     groups = _groups(framework, places)
@@ -84,12 +85,12 @@ def state_to(framework: str, model: Layer, state: PyTree) -> Any:
         arrays = [_together(framework, np.stack(part), group) for part in parts]
         entries.append(arrays[:: -1 if framework in _C_FIRST else 1])
 
-    if framework in ("keras", *_BY_LAYER):
+    if framework.startswith("torch"):
+        entries = jax.tree.map(require("torch").tensor, entries)
+    if framework in ("keras", *_BY_LAYER) or (framework == "torch" and len(entries) > 1):
         return [array for entry in entries for array in entry]
     if framework == "tfjs" and len(entries) > 1:
         return tuple(map(list, zip(*entries, strict=True)))
-    if framework.startswith("torch"):
-        entries = jax.tree.map(require("torch").tensor, entries)
     pair = require("haiku").LSTMState if framework == "haiku" else lambda *both: both
     states = tuple(pair(*entry) if len(entry) == 2 else entry[0] for entry in entries)
     return states[0] if len(states) == 1 else states
@@ -107,11 +108,11 @@ def _places(framework: str, model: Layer) -> list[Place]:
 def _groups(framework: str, places: list[Place]) -> list[list[Place]]:
     if framework in _ALONE:
         return [[place] for place in places]
-    groups = [list(group) for _, group in itertools.groupby(places, lambda place: place.layer)]
-    if framework in _STACKED:
-        if len({(len(g), state_sizes(place.cell)) for g in groups for place in g}) > 1:
-            raise ValueError(f"{framework} needs one kind, size and number of cells in every layer")
+    groups = by_layer(places)
+    if framework in _STACKED and is_uniform(places):
         return [places]
+    if framework == "mlcompute":
+        raise ValueError("ML Compute needs one kind, size and number of cells in every layer")
     return groups
 
 
@@ -150,14 +151,14 @@ def _own_state(place: Place, state: PyTree) -> list[np.ndarray]:
     return arrays
 
 
-def _leaves(state: Any) -> Iterator[Any]:
-    """In the order as written. A nested list of numbers is one array."""
-    first = state
+def _leaves(state: Any, rank: int = 2) -> Iterator[Any]:
+    """In the order as written. A list of numbers, nested up to `rank` deep, is one array."""
+    first, depth = state, 0
     while isinstance(first, list) and first:
-        first = first[0]
-    if isinstance(state, tuple | list) and not isinstance(first, int | float):
+        first, depth = first[0], depth + 1
+    if isinstance(state, tuple | list) and not (isinstance(first, int | float) and depth <= rank):
         for part in state:
-            yield from _leaves(part)
+            yield from _leaves(part, rank)
     elif state is not None:
         yield state
 

@@ -5,17 +5,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrnn import graph, stack
+from jaxrnn import activations, graph, stack
 from jaxrnn.layers import feedforward, recurrent, stochastic
-from jaxrnn.layers.base import Layer
 
-LAYERS: dict[str, type[Layer]] = {
+LAYERS: dict[str, type] = {
     layer.__name__: layer
     for layer in (
         *(recurrent.LSTM, recurrent.GRU, recurrent.Elman),
         *(feedforward.Dense, feedforward.Embedding, feedforward.LayerNorm),
         *(stochastic.Dropout, stochastic.Zoneout),
         *(stack.Stack, stack.Reverse, stack.Residual, stack.Bidirectional),
+        activations.Clipped,  # no layer, but described as one is
         *(getattr(graph, name) for name in graph.__all__),
     )
 }

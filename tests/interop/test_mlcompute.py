@@ -128,7 +128,7 @@ def test_dropout_and_the_fields_that_are_choices_of_the_call():
     assert (plain != dropped).any()
     assert dropped.all()
     assert_close(rnn.last_output(model, params, xs, time_major=False), plain[:, -1])
-    assert model.layers[0][1].output_activation == ("tanh", 1, 1)
+    assert convert(flat_lists(1, 1), 1, 1, (*USUAL[:4], "elu"))[0].output_activation == ("elu", 1)
 
 
 @pytest.mark.parametrize("name", flat_lists(1, 1))

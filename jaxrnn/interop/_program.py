@@ -1,0 +1,206 @@
+"""Flattens a model into a list of steps on numbered values, which each exporter translates."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrnn import graph
+from jaxrnn._checks import as_arrays, describe
+from jaxrnn._types import PyTree
+from jaxrnn.activations import parse, written_out
+from jaxrnn.graph._wiring import look_up, map_sources, sources_of
+from jaxrnn.interop._cells import Classic, Place, by_layer, recurrent_cells, state_sizes
+from jaxrnn.layers.base import Layer, check_layer, label_of
+from jaxrnn.layers.context import Context
+from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm
+from jaxrnn.layers.recurrent import GRU, LSTM, Elman
+from jaxrnn.layers.stochastic import Dropout
+from jaxrnn.stack import Bidirectional, Residual, Reverse, Stack
+from jaxrnn.storage._fit import check_fit
+
+_JOINS = {graph.Concatenate: "concat", graph.Add: "sum", graph.Multiply: "mul"}
+_LEAVES = LSTM, GRU, Elman, Dense, Embedding, LayerNorm, Dropout, graph.Split, graph.Identity
+_CONTAINERS = Stack, graph.Graph, Bidirectional, Reverse, Residual
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """An array `[T, B, width]`, or token ids `[T, B]`. An input's readers show which it is."""
+
+    number: int
+    width: int | None = None
+    is_ids: bool = False
+
+
+class Step(NamedTuple):
+    layer: Layer | str  # a string is a join: "concat", "sum", "mul" or "mean"
+    name: str
+    sources: tuple[Value, ...]
+    results: tuple[Value, ...]
+    params: tuple[dict[str, np.ndarray], ...] = ()  # a cell has two if it reads both ways
+    reverse: bool = False
+    place: tuple[int, int] = (0, 0)  # of a cell's state: its layer, and its first direction
+
+
+class Program:
+    """Cells are in one spelling, so that those which compute the same are equal."""
+
+    def __init__(self, model: Layer, params: PyTree, target: str):
+        check_layer(model, "model")
+        params = jax.tree.map(np.asarray, as_arrays(params, "params"))
+        check_fit(model, params, Context())
+        self.target, self._count = target, 0
+        self.steps: list[Step] = []
+        self._check_kinds(model, Context())
+        self.layers: list[list[Place]] = by_layer(list(recurrent_cells(model)))
+        self._places = {
+            place.path: (number, direction)
+            for number, places in enumerate(self.layers)
+            for direction, place in enumerate(places)
+        }
+        names = _input_names(model)
+        self.inputs = self._new() if names == ["input"] else {name: self._new() for name in names}
+        self.outputs = self._add(model, params, self.inputs, Context(), reverse=False)
+
+    def _check_kinds(self, layer: Layer, ctx: Context) -> None:
+        if type(layer) not in (*_LEAVES, *_CONTAINERS, *_JOINS):
+            raise ValueError(f"{self.target} has nothing like {label_of(layer, ctx)}")
+        if getattr(layer, "axis", -1) not in (-1, 0):
+            raise ValueError(f"{label_of(layer, ctx)} has an axis that an export's features lack")
+        if isinstance(layer, Reverse | Residual):
+            self._check_kinds(layer.layer, ctx)
+        elif (wiring := layer._wiring()) is not None:
+            for label, inner in wiring.layers():
+                self._check_kinds(inner, ctx.child(label))
+
+    def _new(self, width: int | None = None) -> Value:
+        self._count += 1
+        return Value(self._count, width)
+
+    def _add(self, layer: Layer, params: PyTree, x: Any, ctx: Context, reverse: bool) -> Any:
+        def inner(label: str, layer: Layer, x: Any, owner: str | None = None) -> Any:
+            own = params.get(label if owner is None else owner, {})
+            return self._add(layer, own, x, ctx.child(label), reverse)
+
+        name = label_of(layer, ctx)
+        match layer:
+            case Stack():
+                for label, part in layer.layers:
+                    x = inner(label, part, x)
+                return x
+            case graph.Graph():
+                values = dict(x) if isinstance(x, Mapping) else {"input": x}
+                layer._check_inputs(list(values), ctx)
+                for label, node in layer._wiring().nodes.items():
+                    read = map_sources(lambda s: look_up(s, values), sources_of(layer.nodes[label]))
+                    values[label] = inner(label, node.layer, read, node.owner)
+                return map_sources(lambda source: look_up(source, values), layer.output)
+            case Reverse():
+                return self._add(layer.layer, params, x, ctx, not reverse)
+            case Residual():
+                return self._join("sum", name, (x, self._add(layer.layer, params, x, ctx, reverse)))
+            case Bidirectional(forward, backward):
+                is_one = isinstance(forward, Classic) and _plain(forward) == _plain(backward)
+                if is_one and layer.merge == "concat" and not reverse:
+                    both = params["forward"], params["backward"]
+                    return self._leaf(forward, both, x, ctx.child("forward"), reverse)
+                ways = inner("forward", forward, x), inner("backward", Reverse(backward), x)
+                return self._join(layer.merge, name, ways)
+            case graph.Identity():
+                return x
+            case graph.Concatenate() | graph.Add() | graph.Multiply():
+                return self._join(_JOINS[type(layer)], name, x if isinstance(x, tuple) else (x,))
+        return self._leaf(layer, (params,), x, ctx, reverse)
+
+    def _join(self, how: str, name: str, sources: tuple[Any, ...]) -> Value:
+        widths = [self._floats(source, name).width for source in sources]
+        known = [width for width in widths if width is not None]
+        if how != "concat" and len(set(known) - {1}) > 1:
+            raise ValueError(f"{name} cannot join arrays of the widths {known}")
+        result = self._new((sum if how == "concat" else max)(known) if known == widths else None)
+        self.steps.append(Step(how, name, sources, (result,)))
+        return result
+
+    def _floats(self, x: Any, name: str) -> Value:
+        if not isinstance(x, Value) or x.is_ids:
+            found = "token ids" if isinstance(x, Value) else describe(x)
+            raise ValueError(f"in an export, {name} takes one array of floats, but gets {found}")
+        return x
+
+    def _leaf(
+        self, layer: Any, params: tuple[Any, ...], x: Any, ctx: Context, reverse: bool
+    ) -> Any:
+        name = label_of(layer, ctx)
+        if isinstance(layer, Embedding):
+            if not isinstance(x, Value) or any(x in s.results for s in self.steps) or x.width:
+                raise ValueError(f"in an export, {name} must read token ids that are an input")
+            x.is_ids = True
+        elif isinstance(layer, Dense | LayerNorm | Classic):
+            width = layer._check_params(params[0], ctx)
+            if self._floats(x, name).width not in (None, width):
+                raise ValueError(f"{name} expects {width} input features, but gets {x.width}")
+            x.width = width
+
+        widths: list[int | None]
+        if isinstance(layer, graph.Split):
+            widths = list(_sections(layer, self._floats(x, name).width, name))
+        elif isinstance(layer, Classic):
+            widths = [len(params) * state_sizes(layer)[0]]
+        else:
+            widths = [
+                layer.size if isinstance(layer, Dense | Embedding) else self._floats(x, name).width
+            ]
+        results = tuple(map(self._new, widths))
+        place = self._places.get(ctx._path, (0, 0))
+        self.steps.append(Step(_plain(layer), name, (x,), results, params, reverse, place))
+        return results if isinstance(layer, graph.Split) else results[0]
+
+
+def _plain(layer: Any) -> Any:
+    names = "activation", "gate_activation", "output_activation"
+    changes: dict[str, Any] = {
+        n: written_out(getattr(layer, n)) for n in names if hasattr(layer, n)
+    }
+    if isinstance(layer, LSTM):
+        changes |= {"gate_activations": tuple(map(written_out, layer.gate_activations))}
+        changes |= {"forget_bias": 1.0}
+    return dataclasses.replace(layer, **changes) if changes else layer
+
+
+def _sections(split: graph.Split, width: int | None, name: str) -> tuple[int, ...]:
+    if width is not None:
+        return split._lengths(width)
+    if not isinstance(split.sections, tuple):
+        raise ValueError(f"{name} cuts an input of unknown width: give its sections as lengths")
+    return split.sections
+
+
+def _input_names(model: Layer) -> list[str]:
+    while isinstance(model, Stack | Reverse | Residual):
+        model = model.layers[0][1] if isinstance(model, Stack) else model.layer
+    if not isinstance(model, graph.Graph):
+        return ["input"]
+    wiring = model._wiring()
+    sources = [*(s for node in wiring.nodes.values() for s in node.sources), *wiring.outputs]
+    return list(dict.fromkeys(source.text for source in sources if source.label is None))
+
+
+def require_settings(step: Step, target: str, **settings: tuple[Any, ...]) -> None:
+    """Each keyword is an argument of the layer, with the values that `target` has."""
+    for argument, allowed in settings.items():
+        if (value := getattr(step.layer, argument, allowed[0])) not in allowed:
+            raise ValueError(f"{target} cannot run {step.name}, which has {argument}={value!r}")
+
+
+def dense_activation(step: Step, target: str) -> tuple[str, list[float]]:
+    """The name and the constants of what follows a step: a `Dense`'s activation, or "none"."""
+    activation = step.layer.activation if isinstance(step.layer, Dense) else None
+    if not callable(activation):
+        return parse(activation)
+    known = [getattr(jax.nn, name) for name in ("softmax", "log_softmax", "silu", "mish")]
+    if activation not in (*known, jax.numpy.exp):
+        raise ValueError(f"{target} cannot run {step.name}, which has activation={activation!r}")
+    return activation.__name__, []

@@ -1,0 +1,35 @@
+"""Equinox's `LSTMCell` and `GRUCell`."""
+
+from typing import Any
+
+from jaxrnn._extras import require
+from jaxrnn._types import PyTree
+from jaxrnn.interop._assemble import Converted, finished, gate_order, trained
+from jaxrnn.layers.base import Layer
+from jaxrnn.layers.recurrent import GRU, LSTM
+
+
+def from_equinox(cell: Any) -> tuple[Layer, PyTree]:
+    """Returns `(model, params)` for an `equinox.nn.LSTMCell` or `GRUCell`.
+
+    Example:
+        >>> import equinox as eqx
+        >>> from_equinox(eqx.nn.GRUCell(3, 8, key=jax.random.key(0)))[1]["w_x"].shape
+        (3, 24)
+    """
+    nn = require("equinox").nn
+    kinds = {nn.LSTMCell: LSTM, nn.GRUCell: GRU}
+    if type(cell) not in kinds:  # a subclass could compute anything
+        raise ValueError(f"cell must be an LSTMCell or a GRUCell, but is a {type(cell).__name__}")
+    size = cell.hidden_size
+    model = kinds[type(cell)](size, bias=cell.use_bias)
+    width = len(gate_order(model)) * size
+    params = {
+        "w_x": trained(cell.weight_ih, (width, cell.input_size), "weight_ih").T,
+        "w_h": trained(cell.weight_hh, (width, size), "weight_hh").T,
+    }
+    if cell.use_bias:
+        params["b"] = trained(cell.bias, (width,), "bias")
+        if isinstance(model, GRU):
+            params["b_n"] = trained(cell.bias_n, (size,), "bias_n")
+    return finished(Converted(model, params))

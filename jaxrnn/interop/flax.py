@@ -1,0 +1,141 @@
+"""The recurrent modules of Flax, linen and nnx."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrnn._extras import require
+from jaxrnn._types import PyTree
+from jaxrnn.activations import written_out
+from jaxrnn.interop._assemble import (
+    Converted,
+    both_ways,
+    cell_params,
+    finished,
+    gate_order,
+    matrix_shape,
+    trained,
+)
+from jaxrnn.interop._sources import remind
+from jaxrnn.layers.base import Layer
+from jaxrnn.layers.recurrent import GRU, LSTM, Elman
+from jaxrnn.stack import Reverse
+
+# The letters that name each gate's two dense layers, in our order. An MGU's gate is both r and z.
+_GATES: dict[str, Any] = {"LSTMCell": "ifgo", "OptimizedLSTMCell": "ifgo", "GRUCell": "rzn"}
+_GATES |= {"MGUCell": "ffn", "SimpleCell": [""]}
+
+
+def from_flax(module: Any, params: Mapping[str, Any] | None = None) -> tuple[Layer, PyTree]:
+    """Returns `(model, params)` for a Flax cell, `RNN` or `Bidirectional`, from linen or nnx.
+
+    Flax is batch-major by default, so give `apply` `time_major=False`, and `seq_lengths` as
+    `lengths`.
+
+    Args:
+        module: the module.
+        params: for linen, its variables, with or without the outer "params".
+
+    Example:
+        >>> from flax import nnx
+        >>> from_flax(nnx.RNN(nnx.GRUCell(3, 8, rngs=nnx.Rngs(0))))[0] == GRU(8)
+        True
+    """
+    linen, nnx = require("flax.linen"), require("flax.nnx")
+    if isinstance(module, nnx.Module) and params is None:
+        return finished(_convert(module, None, "module"))
+    if isinstance(module, linen.Module) and isinstance(params, Mapping):
+        own = require("flax.core.meta").unbox(params.get("params", params))
+        return finished(_convert(module, own, "module"))
+    raise ValueError(
+        "from_flax takes an nnx module alone, or a linen module and its params, but got a "
+        f"{type(module).__name__} and {'no' if params is None else 'some'} params"
+    )
+
+
+def _convert(module: Any, params: Any, where: str, as_direction: bool = False) -> Converted:
+    """`params` is None for nnx, whose modules hold their own."""
+    kind = type(module).__name__
+    is_flaxs_own = type(module).__module__.startswith("flax.")  # a subclass could compute anything
+    if not is_flaxs_own or kind not in (*_GATES, "RNN", "Bidirectional"):
+        raise ValueError(
+            f"{where} is a {kind}, but must be Flax's RNN, Bidirectional or one of {list(_GATES)}"
+        )
+
+    def inner(name: str, **options: bool) -> Converted:
+        # A cell that was made inside a parent module keeps its params there, not under its RNN.
+        own = None if params is None else params.get(name, params)
+        return _convert(getattr(module, name), own, f"{where}.{name}", **options)
+
+    if kind == "Bidirectional":
+        if module.forward_rnn is module.backward_rnn:
+            raise ValueError(f"{where} shares its weights between the directions, as ours cannot")
+        directions = [inner(f"{way}_rnn", as_direction=True) for way in ("forward", "backward")]
+        return both_ways(directions, _merge(module.merge_fn, where))
+    if kind != "RNN":
+        return _cell(module, kind, params, where)
+    cell = inner("cell")
+    if as_direction or not module.reverse:  # Bidirectional overrides the direction
+        return cell
+    if not module.keep_order:
+        remind(f"{where} gives its outputs last step first; here ys[t] belongs to xs[t]")
+    return Converted(Reverse(cell.model), cell.params)
+
+
+def _merge(function: Any, where: str) -> str:
+    a, b = 9 * np.random.default_rng(0).standard_normal((2, 2, 3, 4), np.float32)
+    merges = {"concat": np.dstack([a, b]), "sum": a + b, "mul": a * b, "mean": (a + b) / 2}
+    found = np.asarray(function(jax.numpy.asarray(a), jax.numpy.asarray(b)))
+    for name, expected in merges.items():
+        if np.array_equal(found, expected):
+            return name
+    raise ValueError(f"{where} has a merge_fn that is none of {list(merges)}")
+
+
+def _cell(module: Any, kind: str, params: Any, where: str) -> Converted:
+    size = module.hidden_features if params is None else module.features
+    activation = written_out(module.activation_fn)
+    cell: Layer = Elman(size, activation=activation)
+    if "LSTM" in kind:
+        gate = written_out(module.gate_fn)
+        cell = LSTM(
+            size, gate_activations=(gate, gate, activation, gate), output_activation=activation
+        )
+    elif kind != "SimpleCell":
+        cell = GRU(size, gate_activation=written_out(module.gate_fn), activation=activation)
+    if not getattr(module, "reset_gate", True):
+        raise ValueError(f"{where} is an MGUCell with reset_gate=False, which no GRU equals")
+    if getattr(module, "carry_init", None) not in (None, jax.nn.initializers.zeros):
+        remind(f"{where} has its own carry_init; here the state starts at zero unless you give one")
+
+    def side(letter: str) -> list[np.ndarray]:
+        """The matrix and the bias, for all gates, of the input "i" or the state "h"."""
+        is_fused = params is None and hasattr(module, "dense_i")
+        names = [f"dense_{letter}"] if is_fused else [letter + gate for gate in _GATES[kind]]
+        width = len(gate_order(cell)) * size // len(names)
+        rows = size if letter == "h" else None
+        blocks = [_dense(module, params, name, rows, width, where) for name in names]
+        return [np.concatenate(arrays, axis=-1) for arrays in zip(*blocks, strict=True)]
+
+    (w_x, b_x), (w_h, b_h) = side("i"), side("h")
+    if getattr(module, "residual", False):
+        w_h = w_h + np.eye(size, dtype=w_h.dtype)
+    return Converted(cell, cell_params(cell, gate_order(cell), w_x, w_h, b_x, b_h))
+
+
+def _dense(
+    module: Any, params: Any, name: str, rows: int | None, width: int, where: str
+) -> tuple[np.ndarray, np.ndarray]:
+    if params is None:
+        linear = getattr(module, "if_" if name == "if" else name)
+        kernel, bias = linear.kernel[...], linear.bias[...] if linear.use_bias else None
+    elif "kernel" in params.get(name, ()):
+        kernel, bias = params[name]["kernel"], params[name].get("bias")
+    else:
+        raise ValueError(f"the params of {where} need {name!r}, but have {list(params)}")
+    shape = rows or matrix_shape(kernel, f"{where}.{name}")[0], width
+    kernel = trained(kernel, shape, f"the kernel of {where}.{name}")
+    bias = np.zeros_like(kernel[0]) if bias is None else bias
+    return kernel, trained(bias, (width,), f"the bias of {where}.{name}")

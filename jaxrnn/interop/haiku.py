@@ -1,0 +1,58 @@
+"""Haiku's `LSTM` and `GRU`, from their params alone."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxrnn._checks import describe
+from jaxrnn._types import PyTree
+from jaxrnn.interop._assemble import Converted, cell_params, finished, matrix_shape, trained
+from jaxrnn.interop._sources import pick
+from jaxrnn.interop.upstream import joint_lstm
+from jaxrnn.layers.base import Layer
+from jaxrnn.layers.recurrent import GRU
+
+
+def from_haiku(params: Mapping[str, Any], *, name: str | None = None) -> tuple[Layer, PyTree]:
+    """Returns `(model, params)` for the `hk.LSTM` or `hk.GRU` among a Haiku model's params.
+
+    Args:
+        params: what the transformed function's `init` returned, with any other modules beside.
+        name: the cell's module, such as "encoder/lstm", if there are several. An LSTM's params look
+            like any linear layer's, so it also needs this if its name does not contain "lstm".
+
+    Example:
+        >>> weights = {"lstm/linear": {"w": np.ones((5, 8)), "b": np.zeros(8)}}
+        >>> from_haiku(weights)[1]["w_x"].shape
+        (3, 8)
+    """
+    if not (isinstance(params, Mapping) and all(isinstance(p, Mapping) for p in params.values())):
+        raise ValueError(f"params must be a dict of Haiku's modules, but is {describe(params)}")
+    networks = {}
+    for path, own in params.items():
+        parent = path.removesuffix("/linear")
+        if set(own) == {"w_i", "w_h", "b"}:
+            networks[path] = functools.partial(_gru, own, path)
+        elif parent != path and (parent == name or "lstm" in parent.rpartition("/")[2].lower()):
+            networks[parent] = functools.partial(_lstm, params, parent)
+    return finished(pick(networks, name, f"the modules are {list(params)}"))
+
+
+def _lstm(params: Mapping[str, Any], path: str) -> Converted:
+    own = params[f"{path}/linear"]
+    inner = [other for other in params if other.startswith(f"{path}/")]
+    if len(inner) > 1 or set(own) != {"w", "b"}:
+        raise ValueError(f"{path!r} is no hk.LSTM, which has only 'w' and 'b': it holds {inner}")
+    return joint_lstm(1.0, own["w"], own["b"], f"{path}/linear/w", f"{path}/linear/b")
+
+
+def _gru(own: Mapping[str, Any], path: str) -> Converted:
+    (num_inputs, _), (size, _) = (matrix_shape(own[k], f"{path}/{k}") for k in ("w_i", "w_h"))
+    shapes = {"w_i": (num_inputs, 3 * size), "w_h": (size, 3 * size), "b": (3 * size,)}
+    # Haiku's z weights the candidate, and 1 - sigmoid(a) = sigmoid(-a).
+    signs = np.repeat(np.array([-1, 1, 1], np.float32), size)
+    arrays = (signs * trained(own[key], shape, f"{path}/{key}") for key, shape in shapes.items())
+    cell = GRU(size, reset_after=False)
+    return Converted(cell, cell_params(cell, "zrn", *arrays))

@@ -1,0 +1,6 @@
+"""ONNX's LSTM, GRU and RNN operators."""
+
+from jaxrnn.interop.onnx.reading import from_onnx
+from jaxrnn.interop.onnx.writing import to_onnx
+
+__all__ = ["from_onnx", "to_onnx"]

@@ -1,0 +1,71 @@
+"""Collects the nodes, constants, inputs and outputs of an ONNX graph."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrnn._extras import require
+
+_OPSET, _IR_VERSION = 17, 8  # the first with LayerNormalization, so that old runtimes will do
+
+
+class Builder:
+    def __init__(self, dtype: Any):
+        self.dtype, self._onnx = dtype, require("onnx")
+        self._nodes: list[Any] = []
+        self._constants: dict[tuple[Any, ...], Any] = {}  # by content: shared weights are kept once
+        self._inputs: list[Any] = []
+        self._outputs: list[Any] = []
+
+    def input(self, name: str, dtype: Any, shape: list[Any]) -> str:
+        self._inputs.append(self._declared(name, dtype, shape))
+        return name
+
+    def output(self, name: str, source: str, dtype: Any, shape: list[Any]) -> None:
+        self._outputs.append(self._declared(name, dtype, shape))
+        self._nodes.append(self._onnx.helper.make_node("Identity", [source], [name]))
+
+    def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+        return self.node(kind, list(inputs), 1, **attributes)[0]
+
+    def node(self, kind: str, inputs: list[Any], num_outputs: int, **attributes: Any) -> list[str]:
+        """An input is a name, or else a constant: floats, NumPy integers or a list of int64."""
+        name = f"/{kind}_{len(self._nodes)}"
+        sources = [i if isinstance(i, str) else self._constant(i) for i in inputs]
+        outputs = [f"{name}:{number}" for number in range(num_outputs)]
+        self._nodes.append(self._onnx.helper.make_node(kind, sources, outputs, name, **attributes))
+        return outputs
+
+    def model(self) -> Any:
+        helper, constants = self._onnx.helper, list(self._constants.values())
+        graph = helper.make_graph(self._nodes, "jaxrnn", self._inputs, self._outputs, constants)
+        opsets = [helper.make_opsetid("", _OPSET)]
+        return helper.make_model(
+            graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="jaxrnn"
+        )
+
+    def _constant(self, value: Any) -> str:
+        array = np.asarray(value, np.int64 if isinstance(value, list) else None)
+        if jnp.issubdtype(array.dtype, jnp.floating) or (
+            isinstance(value, np.ndarray) and array.ndim
+        ):
+            array = array.astype(self.dtype)
+        key = array.dtype, array.shape, array.tobytes()
+        if key not in self._constants:
+            name = f"/constant_{len(self._constants)}"
+            self._constants[key] = self._onnx.numpy_helper.from_array(array, name)
+        return self._constants[key].name
+
+    def _declared(self, name: str, dtype: Any, shape: list[Any]) -> Any:
+        if (
+            not name
+            or name.startswith("/")
+            or name in [v.name for v in self._inputs + self._outputs]
+        ):
+            raise ValueError(f"ONNX needs another name for the input or output {name!r}")
+        helper = self._onnx.helper
+        sizes = [n if n is None or isinstance(n, str) else int(n) for n in shape]
+        return helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), sizes
+        )

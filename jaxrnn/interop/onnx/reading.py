@@ -1,0 +1,99 @@
+"""From an ONNX model."""
+
+import functools
+import os
+from typing import Any
+
+import numpy as np
+
+from jaxrnn._extras import require
+from jaxrnn._types import PyTree
+from jaxrnn.interop._assemble import Converted, both_ways, finished, in_a_row
+from jaxrnn.interop._sources import is_path, naming_file, pick
+from jaxrnn.interop.onnx._networks import Stage, find_networks
+from jaxrnn.interop.onnx._nodes import Recurrent
+from jaxrnn.interop.onnx._values import NotConstant, Scope
+from jaxrnn.layers.base import Layer
+from jaxrnn.stack import Reverse
+
+
+def from_onnx(source: Any, *, name: str | None = None) -> tuple[Layer, PyTree]:
+    """Returns `(model, params)` for the LSTM, GRU or RNN nodes in an ONNX model.
+
+    Nodes that feed one another through nothing but changes of layout become one `Stack`, labelled
+    "0", "1", ... The rest of the graph is left out. A node's initial states and `sequence_lens` are
+    `apply`'s `state` and `lengths`, and `layout=1` is its `time_major=False`. `ys` is
+    `[T, B, D * H]`.
+
+    Args:
+        source: a `ModelProto` or a path. External data is read only from the model's folder.
+        name: which network, by its first node, if there are several. The error lists them.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> model = rnn.Bidirectional(rnn.LSTM(8, peepholes=True))
+        >>> params = rnn.init(model, jax.random.key(0), jnp.ones((5, 3)))
+        >>> from_onnx(rnn.interop.to_onnx(model, params))[0] == model
+        True
+    """
+    onnx = require("onnx")
+    with naming_file(source):
+        proto, folder = source, None
+        if is_path(source):
+            proto = onnx.load(source, format="protobuf", load_external_data=False)
+            folder = os.path.dirname(os.path.abspath(source))
+        if not isinstance(proto, onnx.ModelProto):
+            raise ValueError(
+                f"source must be a ModelProto or a path, but is a {type(proto).__name__}"
+            )
+        opsets = [entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]
+        if not opsets:
+            raise ValueError("it is empty, truncated or no ONNX model: it imports no operators")
+        if proto.functions:
+            proto = require("onnx.inliner").inline_local_functions(proto)
+
+        networks: dict[str, Any] = {}
+        for stages in find_networks(Scope(proto.graph, opsets[0], folder)):
+            label = stages[0].nodes[0].name
+            label = f"{label} {len(networks)}" if label in networks else label
+            networks[label] = functools.partial(_network, stages)
+        hint = "it has no LSTM, GRU or RNN node. Some exporters write a cell out as plain operators"
+        return finished(pick(networks, name, hint))
+
+
+def _network(stages: list[Stage]) -> Converted:
+    layers = [_layer(stage) for stage in stages]
+    first, *others = (node for stage in stages for node in stage.nodes)
+    for node in others:
+        if not np.array_equal(_lengths(node), _lengths(first)):
+            raise ValueError(f"{first} and {node} have different sequence_lens, but apply has one")
+    return in_a_row(layers)
+
+
+def _layer(stage: Stage) -> Converted:
+    cells = [cell for node in stage.nodes for cell in node.cells()]
+    if (order := stage.feature_order) is not None:
+        for _, params in cells:
+            if len(params["w_x"]) != len(order):
+                raise ValueError(
+                    f"{stage.nodes[0]} gets {len(order)} features, which W does not fit"
+                )
+            params["w_x"] = params["w_x"][np.argsort(order)]
+    layer = both_ways(cells, stage.merge)
+    if stage.nodes[0].direction == "reverse":
+        return Converted(Reverse(layer.model), layer.params)
+    return layer
+
+
+def _lengths(node: Recurrent) -> Any:
+    """The values of a node's lengths, or else the name of their source."""
+    name = node.inputs.get("sequence_lens", "")
+    try:
+        return node.scope.value(name) if name else ""
+    except NotConstant:
+        source = node.scope.producer(name)
+        return (
+            source.input[0]
+            if source is not None and source.op_type in ("Cast", "Identity")
+            else name
+        )

@@ -1,0 +1,106 @@
+"""From the arguments of the TensorFlow.js and libnd4j functions to layers."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxrnn._types import ArrayLike, PyTree
+from jaxrnn.interop._assemble import (
+    Converted,
+    cell_params,
+    finished,
+    in_a_row,
+    matrix_shape,
+    tensor,
+    to_numpy,
+)
+from jaxrnn.layers.base import Layer
+from jaxrnn.layers.recurrent import GRU, LSTM
+
+
+def from_tfjs(
+    forgetBias: ArrayLike, lstmKernel: ArrayLike, lstmBias: ArrayLike
+) -> tuple[Layer, PyTree]:
+    """Returns `(model, params)` for `basicLSTMCell`'s weights, with `forgetBias` added into `b`.
+
+    Args:
+        forgetBias: a scalar.
+        lstmKernel: `[I+H, 4H]`. For the cells of a `multiRNNCell`, give a list of kernels and one
+            of biases, and either one `forgetBias` or a list; the model is then a `Stack`.
+        lstmBias: `[4H]`.
+
+    Example:
+        >>> model, params = from_tfjs(1.0, np.ones((3, 4)), np.zeros(4))
+        >>> model.hidden_size, params["b"].tolist()
+        (1, [0.0, 1.0, 0.0, 0.0])
+    """
+    kernels: Any = lstmKernel
+    if not (
+        isinstance(kernels, list | tuple)
+        and kernels
+        and to_numpy(kernels[0], "lstmKernel").ndim == 2
+    ):
+        return finished(joint_lstm(forgetBias, lstmKernel, lstmBias, "lstmKernel", "lstmBias"))
+    biases: Any = lstmBias
+    forget = to_numpy(forgetBias, "forgetBias")
+    if not isinstance(biases, list | tuple) or len(biases) != len(kernels):
+        raise ValueError(f"lstmBias must be a list of {len(kernels)} biases, like lstmKernel")
+    forget = tensor(
+        forget.repeat(1 if forget.ndim else len(kernels)), (len(kernels),), "forgetBias"
+    )
+    cells = [
+        joint_lstm(forget[k], kernel, biases[k], f"lstmKernel[{k}]", f"lstmBias[{k}]")
+        for k, kernel in enumerate(kernels)
+    ]
+    return finished(in_a_row(cells))
+
+
+def joint_lstm(forget_bias: Any, kernel: Any, bias: Any, *names: str) -> Converted:
+    """An LSTM with one matrix, blocks i, g, f, o and a forget bias at run time, as Haiku's too."""
+    rows, columns = matrix_shape(kernel, names[0])
+    size = columns // 4
+    if columns % 4 or rows <= size:
+        raise ValueError(f"{names[0]} must have shape [I+H, 4H], but has shape {(rows, columns)}")
+    w_x, w_h = np.split(tensor(kernel, (rows, columns), names[0]), [rows - size])
+    b = tensor(bias, (columns,), names[1])
+    extra = np.repeat([0, 0, tensor(forget_bias, (), "forgetBias"), 0], size).astype(b.dtype)
+    return Converted(LSTM(size), cell_params(LSTM(size), "igfo", w_x, w_h, b, extra))
+
+
+def from_libnd4j(
+    *weights: ArrayLike, linearBeforeReset: bool | None = None, **named: ArrayLike
+) -> tuple[Layer, PyTree]:
+    """Returns `(model, params)` for the weights of libnd4j's GRU, by position or by name.
+
+    Args:
+        weights: `Wx [I, 3H]`, `Wh [H, 3H]` and `b [3H]`, of `gruCellFused` or `gruTimeLoop`; or
+            `Wru [I+H, 2H]`, `Wc [I+H, H]`, `bru [2H]` and `bc [H]`, of `gruCell`.
+        linearBeforeReset: as in `gruCellFused`, where it is true by default.
+
+    Example:
+        >>> from_libnd4j(np.ones((5, 6)), np.ones((2, 6)), np.zeros(6))[0].reset_after
+        True
+    """
+    is_fused = len(weights) + len(named) == 3
+    names = ["Wx", "Wh", "b"] if is_fused else ["Wru", "Wc", "bru", "bc"]
+    if len(weights) + len(named) != len(names) or set(named) != set(names[len(weights) :]):
+        raise ValueError("from_libnd4j takes either Wx, Wh and b, or Wru, Wc, bru and bc")
+    given = dict(zip(names, weights, strict=False)) | named
+    if is_fused:
+        (num_inputs, _), (size, _) = (matrix_shape(given[name], name) for name in names[:2])
+        shapes = (num_inputs, 3 * size), (size, 3 * size), (3 * size,)
+        arrays = [tensor(given[n], shape, n) for n, shape in zip(names, shapes, strict=True)]
+        cell = GRU(size, reset_after=linearBeforeReset is None or linearBeforeReset)
+        return finished(Converted(cell, cell_params(cell, "rzn", *arrays)))
+
+    if linearBeforeReset:
+        raise ValueError("linearBeforeReset is for the fused cell: gruCell always resets first")
+    rows, size = matrix_shape(given["Wc"], "Wc")
+    if rows <= size:
+        raise ValueError(f"Wc must have shape [I+H, H], but has shape {(rows, size)}")
+    w = np.hstack(
+        [tensor(given["Wru"], (rows, 2 * size), "Wru"), tensor(given["Wc"], (rows, size), "Wc")]
+    )
+    b = np.hstack([tensor(given["bru"], (2 * size,), "bru"), tensor(given["bc"], (size,), "bc")])
+    cell = GRU(size, reset_after=False)
+    return finished(Converted(cell, cell_params(cell, "rzn", *np.split(w, [rows - size]), b)))

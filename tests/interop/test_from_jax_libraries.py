@@ -1,0 +1,163 @@
+"""`from_flax`, `from_haiku` and `from_equinox`, against those libraries."""
+
+import functools
+import operator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from optional import require
+from support import KEY, assert_close, normal, randomized
+
+import jaxrnn as rnn
+from jaxrnn.interop import from_equinox, from_flax, from_haiku, state_from, state_to
+
+linen, nnx, hk, eqx = map(require, ("flax.linen", "flax.nnx", "haiku", "equinox"))
+T, B, N, H = 5, 3, 2, 4
+XS, LENGTHS = normal(T, B, N), np.array([3, 5, 1])
+MASK = (np.arange(T)[:, None] < LENGTHS)[..., None]
+
+
+@pytest.fixture(autouse=True)
+def _others_broadcast():
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def check(framework, converted, start, end, ys):
+    model, params = converted
+    state = state_from(framework, model, start)
+    state, found = rnn.apply(model, params, XS, state=state, lengths=LENGTHS)
+    assert_close((state_to(framework, model, state), found), (end, ys * MASK), 1e-5)
+
+
+OTHERS = {"gate_fn": jax.nn.hard_sigmoid, "activation_fn": jnp.sin}
+FLAX = {
+    "lstm": lambda nn, cell: nn.RNN(cell("LSTMCell")),
+    "optimized": lambda nn, cell: nn.RNN(cell("OptimizedLSTMCell", **OTHERS)),
+    "gru": lambda nn, cell: nn.RNN(cell("GRUCell", **OTHERS), reverse=True, keep_order=True),
+    "simple": lambda nn, cell: nn.RNN(cell("SimpleCell", residual=True)),
+    "both": lambda nn, cell: nn.Bidirectional(nn.RNN(cell("LSTMCell")), nn.RNN(cell("GRUCell"))),
+    "sum": lambda nn, cell: nn.Bidirectional(
+        *(nn.RNN(cell("GRUCell")) for _ in "fb"), merge_fn=operator.add
+    ),
+}
+CALL = {"seq_lengths": LENGTHS, "time_major": True, "return_carry": True}
+
+
+@pytest.mark.parametrize("name", [*FLAX, "mgu"])
+def test_linen(name):
+    make = FLAX.get(name, lambda nn, cell: nn.RNN(cell("MGUCell")))
+    module = make(linen, lambda kind, **options: getattr(linen, kind)(H, **options))
+    (start, _), variables = randomized(
+        jax.eval_shape(lambda: module.init_with_output(KEY, XS, **CALL))
+    )
+    end, ys = module.apply(variables, XS, initial_carry=start, **CALL)
+    check("flax", from_flax(module, variables), start, end, ys)
+
+
+@pytest.mark.parametrize("name", FLAX)
+def test_nnx(name):
+    module = FLAX[name](
+        nnx, lambda kind, **options: getattr(nnx, kind)(N, H, rngs=nnx.Rngs(0), **options)
+    )
+    nnx.update(module, randomized(nnx.state(module, nnx.Param)))
+    start, _ = module(normal(T, B, N, seed=1), **CALL)
+    end, ys = module(XS, initial_carry=start, **CALL)
+    check("flax", from_flax(module), start, end, ys)
+
+
+def test_a_linen_cell_alone_with_boxed_params():
+    cell = linen.GRUCell(
+        H, kernel_init=linen.with_partitioning(linen.initializers.normal(), (None, None))
+    )
+    variables = cell.init(KEY, h := normal(B, H), XS[0])
+    model, params = from_flax(cell, variables["params"])
+    assert model == rnn.GRU(H)
+    assert_close(rnn.step(model, params, h, XS[0]), cell.apply(variables, h, XS[0]), 1e-5)
+
+
+def test_what_flax_does_by_itself_is_mentioned():
+    cell = linen.GRUCell(H, carry_init=linen.initializers.ones)
+    variables = cell.init(KEY, normal(B, H), XS[0])
+    with (
+        pytest.warns(UserWarning, match="carry_init"),
+        pytest.warns(UserWarning, match="last step first"),
+    ):
+        from_flax(linen.RNN(cell, reverse=True), variables)
+
+
+def test_what_flax_modules_cannot_be_reproduced():
+    class GRUCell(linen.GRUCell):
+        pass
+
+    one, other = (nnx.RNN(nnx.GRUCell(N, H, rngs=nnx.Rngs(i))) for i in range(2))
+    for arguments, cause in [
+        ((linen.GRUCell(H),), "a linen module and its params"),
+        ((linen.GRUCell(H), {"hz": {}}), r"need 'ir', but have \['hz'\]"),
+        ((linen.RNN(linen.ConvLSTMCell(H, (3,))), {}), "module.cell is a ConvLSTMCell"),
+        ((GRUCell(H), {}), "must be Flax's"),
+        ((linen.MGUCell(H, reset_gate=False), {}), "reset_gate=False"),
+        ((nnx.Bidirectional(one, other, merge_fn=jnp.maximum),), "merge_fn"),
+        ((nnx.Bidirectional(one, one),), "shares its weights"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            from_flax(*arguments)
+
+
+def by_step(step, state):
+    """Runs a foreign cell through all steps, and takes each row's state at its own end."""
+    states, ys = [], []
+    for x in XS:
+        y, state = step(x, state)
+        states, ys = [*states, state], [*ys, y]
+    return jax.tree.map(lambda *s: np.stack(s)[LENGTHS - 1, range(B)], *states), np.stack(ys)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_haiku_among_other_modules(kind):
+    @hk.without_apply_rng
+    @hk.transform
+    def network(x, state):
+        hk.Linear(4 * H)(jnp.ones((1, 9)))
+        return getattr(hk, kind)(H)(x, state)
+
+    start = hk.LSTMState(*normal(2, B, H)) if kind == "LSTM" else normal(B, H)
+    params = randomized(network.init(KEY, XS[0], start))
+    check(
+        "haiku",
+        from_haiku(params),
+        start,
+        *by_step(functools.partial(network.apply, params), start),
+    )
+
+
+def test_haiku_networks_are_picked_by_name():
+    def network(x):
+        return [
+            core(x, core.initial_state(1))
+            for core in (hk.LSTM(2), hk.GRU(3), hk.LSTM(4, name="own"))
+        ]
+
+    params = hk.transform(network).init(KEY, jnp.ones((1, N)))
+    with pytest.raises(ValueError, match=r"pick one of \['lstm', 'gru'\]"):
+        from_haiku(params)
+    assert [from_haiku(params, name=n)[0].hidden_size for n in ("lstm", "gru", "own")] == [2, 3, 4]
+    with pytest.raises(ValueError, match=r"no recurrent network.*'own/linear'"):
+        from_haiku({"own/linear": params["own/linear"]})
+
+
+@pytest.mark.parametrize("use_bias", [False, True])
+@pytest.mark.parametrize("kind", ["LSTMCell", "GRUCell"])
+def test_equinox(kind, use_bias):
+    cell = randomized(getattr(eqx.nn, kind)(N, H, use_bias, key=KEY))
+    start = tuple(normal(2, B, H)) if kind == "LSTMCell" else normal(B, H)
+
+    def step(x, state):
+        state = jax.vmap(cell)(x, state)
+        return jax.tree.leaves(state)[0], state
+
+    check("equinox", from_equinox(cell), start, *by_step(step, start))
+    with pytest.raises(ValueError, match="but is a Linear"):
+        from_equinox(eqx.nn.Linear(1, 1, key=KEY))

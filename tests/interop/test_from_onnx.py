@@ -1,0 +1,344 @@
+"""`from_onnx` against onnxruntime, on nodes built here and on PyTorch's exports."""
+
+import warnings
+
+import numpy as np
+import pytest
+from optional import require
+from support import assert_close, assert_same_bits, normal
+
+import jaxrnn as rnn
+from jaxrnn.interop import from_onnx, from_torch, state_from, state_to
+
+onnx, runtime = require("onnx"), require("onnxruntime")
+helper, make_node = onnx.helper, onnx.helper.make_node
+T, B, N, H = 5, 3, 2, 4
+XS, LENGTHS = normal(T, B, N), np.array([3, 5, 1], np.int32)
+GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
+
+
+def tensors(**arrays):
+    return [onnx.numpy_helper.from_array(np.asarray(array), name) for name, array in arrays.items()]
+
+
+def graph_of(nodes, inputs, outputs, arrays):
+    def declared(name):
+        return helper.make_tensor_value_info(name, {"lens": 6, "flag": 9}.get(name, 1), None)
+
+    return helper.make_graph(
+        nodes, "g", [*map(declared, inputs)], [*map(declared, outputs)], tensors(**arrays)
+    )
+
+
+def model_of(nodes, inputs, outputs, arrays):
+    graph = graph_of(nodes, inputs, outputs, arrays)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def weights(kind, ways=1, width=N, tag=""):
+    rows, seed = GATES[kind] * H, len(tag) + sum(map(ord, tag))
+    shapes = {"W": (rows, width), "R": (rows, H), "B": (2 * rows,)}
+    return {name + tag: normal(ways, *shape, seed=seed) / 2 for name, shape in shapes.items()}
+
+
+def node_of(kind, x="x", tag="", more=(), outputs=None, **options):
+    inputs = [x, *(name + tag for name in "WRB"), *more]
+    return make_node(kind, inputs, outputs or ["y" + tag], hidden_size=H, **options)
+
+
+def run(proto, **feeds):
+    options = runtime.SessionOptions()
+    options.log_severity_level = 3
+    return runtime.InferenceSession(proto.SerializeToString(), options).run(None, feeds)
+
+
+def merged(y):
+    return y.swapaxes(1, 2).reshape(T, B, -1)
+
+
+def check_node(kind, bias=True, peepholes=False, **options):
+    ways = 2 if options.get("direction") == "bidirectional" else 1
+    states = ["h", "c"][: 1 + (kind == "LSTM")]
+    arrays = weights(kind, ways) | ({"P": normal(ways, 3 * H)} if peepholes else {})
+    outputs = ["y", *(f"new_{s}" for s in states)]
+    node = node_of(kind, more=["lens", *states, *["P"] * peepholes], outputs=outputs, **options)
+    node.input[3] = "B" if bias else ""
+    proto = model_of([node], ["x", "lens", *states], outputs, arrays)
+    start = {name: normal(ways, B, H, seed=i) / 2 for i, name in enumerate(states)}
+    y, *end = run(proto, x=XS, lens=LENGTHS, **start)
+
+    model, params = from_onnx(proto)
+    state = state_from("onnx", model, list(start.values()))
+    state, ys = rnn.apply(model, params, XS, state=state, lengths=LENGTHS)
+    assert_close((ys, state_to("onnx", model, state)), (merged(y), end), 1e-5)
+    return model, params
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("LSTM", {"peepholes": True}),
+        ("LSTM", {"bias": False}),
+        ("GRU", {}),
+        ("GRU", {"linear_before_reset": 1}),
+        ("RNN", {}),
+    ],
+    ids=str,
+)
+def test_every_operator_and_direction(kind, options, direction):
+    check_node(kind, direction=direction, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "names", "alpha", "beta"),
+    [
+        (
+            "LSTM",
+            "HardSigmoid Elu Softsign Sigmoid ScaledTanh Affine",
+            [0.3, 0.7, 0.9, 0.5],
+            [0.4, 0.6, 0.1],
+        ),
+        ("LSTM", "HardSigmoid LeakyRelu Elu Softsign Relu Tanh", None, None),
+        ("GRU", "Sigmoid ThresholdedRelu Softsign LeakyRelu", [0.2, 0.3], None),
+        ("RNN", "Softplus LeakyRelu", [0.3], None),
+        ("RNN", "Relu HardSigmoid", None, None),
+    ],
+)
+def test_every_activation_with_constants_given_or_not(kind, names, alpha, beta):
+    options = {"activation_alpha": alpha, "activation_beta": beta, "activations": names.split()}
+    check_node(kind, direction="bidirectional", **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("LSTM", {"clip": 0.4, "peepholes": True}),
+        ("LSTM", {"input_forget": 1, "peepholes": True}),
+        ("GRU", {"clip": 0.4, "linear_before_reset": 1}),
+        ("GRU", {"clip": 0.4}),
+        ("RNN", {"clip": 0.4}),
+    ],
+    ids=str,
+)
+def test_clip_and_input_forget(kind, options, tmp_path):
+    model, params = check_node(kind, **options)
+    rnn.save(tmp_path / "ours", model, params)
+    assert (
+        rnn.load(tmp_path / "ours")[0] == from_onnx(rnn.interop.to_onnx(model, params))[0] == model
+    )
+
+
+@pytest.mark.parametrize("kind", GATES)
+def test_layout_1(kind):
+    """Against ONNX's reference, since onnxruntime lacks this layout."""
+    states = ["h", "c"][: 1 + (kind == "LSTM")]
+    node = node_of(kind, more=["", *states], outputs=["y", "new_h"], layout=1)
+    proto = model_of([node], ["x", *states], ["y", "new_h"], weights(kind))
+    start = {name: normal(B, 1, H, seed=i) for i, name in enumerate(states)}
+    evaluator = require("onnx.reference").ReferenceEvaluator(proto)
+    y, h = evaluator.run(None, {"x": XS.swapaxes(0, 1), **start})
+
+    model, params = from_onnx(proto)
+    state = state_from("onnx_layout_1", model, list(start.values()))
+    state, ys = rnn.apply(model, params, XS.swapaxes(0, 1), state=state, time_major=False)
+    assert_close((ys, state_to("onnx_layout_1", model, state)[0]), (y[:, :, 0], h), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "export"),
+    [
+        ("LSTM", {"bidirectional": True}, {"dynamo": False, "do_constant_folding": False}),
+        (
+            "GRU",
+            {"bidirectional": True, "batch_first": True},
+            {"dynamo": False, "opset_version": 11},
+        ),
+        ("RNN", {"nonlinearity": "relu"}, {"dynamo": False, "keep_initializers_as_inputs": True}),
+        ("LSTM", {"bidirectional": True}, {"dynamo": True, "verbose": False}),
+    ],
+    ids=["unfolded", "opset_11", "as_inputs", "dynamo"],
+)
+def test_pytorchs_exports_among_other_layers(tmp_path, kind, options, export):
+    torch = require("torch")
+
+    class Tagger(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.rnn = (
+                torch.nn.Linear(7, N),
+                getattr(torch.nn, kind)(N, H, 3, **options),
+            )
+
+        def forward(self, xs):
+            return self.rnn(self.embed(xs))[0].softmax(-1)
+
+    tagger = Tagger().eval()
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(tagger, (torch.ones(9, 2, 7),), tmp_path / "m.onnx", **export)
+    (model, params), (expected_model, expected) = from_onnx(tmp_path / "m.onnx"), from_torch(tagger)
+    assert model == expected_model
+    assert_same_bits(params, expected)
+
+
+def two_layers(*between, lower=None, upper=None, **arrays):
+    """A bidirectional GRU that gives "y", the nodes that make "x2" of it, and an LSTM."""
+    nodes = [node_of("GRU", **{"direction": "bidirectional", "name": "low"} | (lower or {}))]
+    nodes += [*between, node_of("LSTM", "x2", "2", name="high", **upper or {})]
+    arrays = weights("GRU", 2) | weights("LSTM", 1, 2 * H, "2") | arrays
+    return model_of(nodes, ["x", "lens"], ["y2"], arrays)
+
+
+def relaid(perm, result="x2"):
+    return make_node("Transpose", ["y"], ["t"], perm=perm), make_node(
+        "Reshape", ["t", "shape"], [result]
+    )
+
+
+@pytest.mark.parametrize("perm", [(0, 2, 1, 3), (0, 2, 3, 1)], ids=["joined", "interleaved"])
+@pytest.mark.parametrize("shape", [[0, 0, -1], [T, B, 2 * H], [-1, B, 2 * H]], ids=str)
+def test_nodes_joined_by_changes_of_layout_are_one_network(perm, shape):
+    proto = two_layers(*relaid(perm), shape=shape)
+    model, params = from_onnx(proto)
+    assert_close(rnn.apply(model, params, XS)[1], merged(run(proto, x=XS, lens=LENGTHS)[0]), 1e-5)
+
+
+APART = {
+    "relu": two_layers(
+        *relaid((0, 2, 1, 3), "r"), make_node("Relu", ["r"], ["x2"]), shape=[0, 0, -1]
+    ),
+    "time_and_batch_swapped": two_layers(*relaid((2, 0, 1, 3)), shape=[0, 0, -1]),
+    "rows_mixed": two_layers(*relaid((0, 1, 2, 3)), shape=[T, B, -1]),
+    "decoder": two_layers(
+        *relaid((0, 2, 1, 3)),
+        make_node("Gather", ["end", "first"], ["h"]),
+        lower={"outputs": ["y", "end"]},
+        upper={"more": ["", "h"]},
+        shape=[0, 0, -1],
+        first=[0],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", APART)
+def test_other_nodes_are_separate_networks(name):
+    with pytest.raises(ValueError, match=r"pick one of \['low', 'high'\]"):
+        from_onnx(APART[name])
+    assert from_onnx(APART[name], name="high")[0] == rnn.LSTM(H)
+
+
+def test_unnamed_nodes_in_branches_with_constant_nodes_around_them():
+    arrays = weights("GRU")
+    constants = [make_node("Constant", [], [t.name], value=t) for t in tensors(**arrays)]
+
+    def branch(output, **options):
+        return graph_of([node_of("GRU", outputs=[output], **options)], [], [output], {})
+
+    def proto(**options):
+        choice = make_node(
+            "If", ["flag"], ["y"], then_branch=branch("a"), else_branch=branch("b", **options)
+        )
+        return model_of([*constants, choice], ["x", "flag"], ["y"], {})
+
+    expected = merged(run(proto(), x=XS, flag=np.array(True))[0])
+    assert_close(rnn.apply(*from_onnx(proto()), XS)[1], expected, 1e-5)
+    assert from_onnx(proto(direction="reverse"), name="b")[0] == rnn.Reverse(
+        rnn.GRU(H, reset_after=False)
+    )
+
+
+def one_node(kind="LSTM", before=(), inputs=("x",), arrays=(), **options):
+    return model_of(
+        [*before, node_of(kind, name="n", **options)], inputs, ["y"], weights(kind) | dict(arrays)
+    )
+
+
+def expanded_state(value):
+    before = make_node("Shape", ["x"], ["shape"]), make_node("Expand", ["h0", "shape"], ["h"])
+    return one_node(before=before, more=["", "h"], arrays={"h0": np.full((1, 1, H), value, "f")})
+
+
+def test_a_zero_state_is_no_reason_to_refuse():
+    assert from_onnx(expanded_state(0))[0] == rnn.LSTM(H)
+
+
+def run_time_weights():
+    proto = one_node(inputs=["x", "W"])
+    del proto.graph.initializer[0]
+    return proto
+
+
+@pytest.mark.parametrize(
+    ("proto", "cause"),
+    [
+        (expanded_state(1), "LSTM 'n' has a fixed initial_h"),
+        (one_node(more=["", "", "c"], arrays={"c": normal(1, B, H)}), "fixed initial_c"),
+        (run_time_weights(), "LSTM 'n' needs a constant W"),
+        (one_node(arrays={"B": normal(1, 7)}), r"B of LSTM 'n' must have shape \(1, 32\)"),
+        (one_node(direction="bidirectional"), r"W of LSTM 'n' must have shape \(2,"),
+        (one_node("RNN", activations=["Swish"]), "unknown activation 'Swish'"),
+        (one_node("RNN", activations=["Affine"]), "no alpha or beta for its activation Affine"),
+        (one_node(input_forget=1, activations=["Relu"] * 3), "input_forget"),
+        (one_node(surprise=1), r"unknown attributes \['surprise'\]"),
+        (
+            two_layers(*relaid((0, 2, 1, 3)), upper={"more": ["lens"]}, shape=[0, 0, -1]),
+            "GRU 'low' and LSTM 'high' have different sequence_lens",
+        ),
+        (
+            one_node(
+                before=[make_node("ConstantOfShape", ["s"], ["P"])],
+                more=["", "", "", "P"],
+                arrays={"s": [2**40]},
+            ),
+            "would have more than",
+        ),
+        (model_of([make_node("Relu", ["x"], ["y"])], ["x"], ["y"], {}), "no recurrent network"),
+        ({}, "must be a ModelProto or a path"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_reproduced_raises(proto, cause):
+    with pytest.raises(ValueError, match=cause):
+        from_onnx(proto)
+
+
+def test_a_quantised_model_is_refused(tmp_path):
+    proto = one_node()
+    require("onnxruntime.quantization").quantize_dynamic(proto, tmp_path / "q.onnx")
+    with pytest.raises(ValueError, match=r"q\.onnx: DynamicQuantizeLSTM .* is quantised"):
+        from_onnx(tmp_path / "q.onnx")
+
+
+def test_external_data_is_read_only_from_the_models_folder(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    path, expected = folder / "m.onnx", from_onnx(one_node())[1]
+    onnx.save(one_node(), path, save_as_external_data=True, location="data", size_threshold=0)
+    assert_same_bits(from_onnx(path)[1], expected)
+
+    proto = onnx.load(path, load_external_data=False)
+    with pytest.raises(ValueError, match="in another file: give the model's path"):
+        from_onnx(proto)
+    (folder / "data").rename(tmp_path / "outside")
+    (folder / "link").symlink_to(tmp_path / "outside")
+    for location in "data", "../outside", str(tmp_path / "outside"), "link":
+        for tensor in proto.graph.initializer:
+            tensor.external_data[0].value = location
+        path.write_bytes(proto.SerializeToString())
+        with pytest.raises(ValueError, match=r"m\.onnx: the external data of"):
+            from_onnx(path)
+
+
+def test_a_damaged_file_is_named(tmp_path):
+    whole = two_layers(*relaid((0, 2, 1, 3)), shape=[0, 0, -1]).SerializeToString()
+    path, rng, refused = tmp_path / "m.onnx", np.random.default_rng(0), 0
+    contents = [b"", b"text", whole[:-9], whole[:100]]
+    for place in rng.integers(0, 300, 200):
+        contents.append(whole[:place] + rng.bytes(1) + whole[place + 1 :])
+    for number, content in enumerate(contents):
+        path.write_bytes(content)
+        try:
+            from_onnx(path)
+            assert number > 3  # a changed name does no harm, and ONNX has no checksum
+        except ValueError as error:
+            refused += str(error).startswith(f"cannot convert {path}") or -1000
+    assert refused > 100

@@ -1,0 +1,48 @@
+"""Trained models from their authors' wheels, which pip downloads."""
+
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+from optional import require
+from support import assert_close, assert_same_bits
+
+import jaxrnn as rnn
+from jaxrnn.interop import from_onnx, from_torch, state_from, state_to
+
+onnx, runtime = require("onnx"), require("onnxruntime")
+
+
+@pytest.fixture
+def silero(request):
+    folder = request.config.cache.mkdir("silero-vad-6.3")
+    if not (data := folder / "silero_vad" / "data").exists():
+        command = ["pip", "download", "--no-deps", "--only-binary=:all:", "silero-vad==6.3"]
+        subprocess.run([sys.executable, "-m", *command, "--dest", folder], check=True)
+        with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+            wheel.extractall(folder)
+    return data
+
+
+def test_silero_vads_lstm_from_both_of_its_files(silero):
+    model, params = from_onnx(silero / "silero_vad_16k_sequence.onnx")
+    other, other_params = from_torch(silero / "silero_vad_16k.safetensors")
+    assert model == other == rnn.LSTM(128)
+    assert_same_bits(params, other_params)
+
+    # The whole model runs on a rising tone, and also gives out what its LSTM read and wrote.
+    proto = onnx.load(silero / "silero_vad_16k_sequence.onnx")
+    (node,) = (node for node in proto.graph.node if node.op_type == "LSTM")
+    names = [node.input[0], *node.output]
+    declared = {output.name for output in proto.graph.output}
+    proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in names if n not in declared)
+    session = runtime.InferenceSession(proto.SerializeToString())
+    sound = np.sin((np.arange(40 * 576) / 400) ** 2).astype("f").reshape(40, 576) / 4
+    zeros = np.zeros((1, 1, 128), "f")
+    _, _, *start = session.run(names, {"input": sound[:10], "h": zeros, "c": zeros})
+    xs, ys, *end = session.run(names, {"input": sound[10:], "h": start[0], "c": start[1]})
+
+    state, found = rnn.apply(model, params, xs, state=state_from("onnx", model, start))
+    assert_close((found, state_to("onnx", model, state)), (ys[:, 0], end), 1e-5)
