@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 from optional import require
 
+os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("KERAS_BACKEND", "jax")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -6,10 +6,10 @@ import os
 
 import jax
 
-from benchmarks import own_cells, peers, resources
+from benchmarks import linear, own_cells, peers, resources
 from benchmarks.workloads import SUITES
 
-PARTS = "peers", "cells", "memory", "compile", "scaling", "padding", "step"
+PARTS = "peers", "cells", "linear", "memory", "compile", "scaling", "padding", "step"
 
 
 def main() -> None:
@@ -30,6 +30,7 @@ def main() -> None:
     reports = {
         "peers": lambda: peers.report(workloads, args.seconds),
         "cells": lambda: own_cells.report(args.seconds),
+        "linear": lambda: (linear.report_cells(args.seconds), linear.report_scans(args.seconds)),
         "memory": resources.report_memory,
         "compile": resources.report_compile_time,
         "scaling": lambda: resources.report_scaling(args.seconds),

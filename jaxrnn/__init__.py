@@ -1,15 +1,18 @@
 """Fast, functional recurrent networks for JAX."""
 
-from jaxrnn import activations, graph, interop
+from jaxrnn import activations, analysis, graph, interop
 from jaxrnn.cells import basicLSTMCell, gruCell, gruCellBp, gruCellFused, gruCellFusedBp
 from jaxrnn.freezing import freeze
 from jaxrnn.graph import Graph
 from jaxrnn.layers.base import Cell, Layer
 from jaxrnn.layers.context import Context
 from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm
+from jaxrnn.layers.parallel import LRU, MinGRU, MinLSTM
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman, LSTMState
+from jaxrnn.layers.slstm import SLSTM, SLSTMState
 from jaxrnn.layers.stochastic import Dropout, Zoneout
 from jaxrnn.layers.verbs import apply, init, initial_state, last_output, step
+from jaxrnn.linear import linear_scan
 from jaxrnn.scan import gruTimeLoop, gruTimeLoopBp, sequence_mask, time_loop
 from jaxrnn.stack import Bidirectional, Residual, Reverse, Stack, multiRNNCell
 from jaxrnn.storage import load, save
@@ -17,7 +20,9 @@ from jaxrnn.summaries import summary
 
 __all__ = [
     "GRU",
+    "LRU",
     "LSTM",
+    "SLSTM",
     "Bidirectional",
     "Cell",
     "Context",
@@ -29,11 +34,15 @@ __all__ = [
     "LSTMState",
     "Layer",
     "LayerNorm",
+    "MinGRU",
+    "MinLSTM",
     "Residual",
     "Reverse",
+    "SLSTMState",
     "Stack",
     "Zoneout",
     "activations",
+    "analysis",
     "apply",
     "basicLSTMCell",
     "freeze",
@@ -48,6 +57,7 @@ __all__ = [
     "initial_state",
     "interop",
     "last_output",
+    "linear_scan",
     "load",
     "multiRNNCell",
     "save",

@@ -43,6 +43,10 @@ class Layout:
             return jax.tree.map(lambda y: y[0], tree)
         return jax.tree.map(lambda y: jnp.moveaxis(y, 0, self.time_axis or 0), tree)
 
+    def real_steps(self, mask: Array | None) -> Array:
+        """A time-major mask, even where the caller gave none."""
+        return jnp.ones((self.num_steps, *self.batch_shape), bool) if mask is None else mask
+
     def mask_and_reset(self, marks: Marks) -> tuple[Array | None, Array | None]:
         """Time-major booleans, with the lengths in the mask and no reset at a masked step."""
         mask, reset = jax.tree.map(lambda m: m.astype(bool), self.to_time_major(marks[1:]))
@@ -130,10 +134,11 @@ def find_layout(
     batch_rank: int,
     time_axis: int | None,
     num_steps: int | None = None,
+    name: str = "xs",
 ) -> Layout:
     """Reads the layout off the first argument that shows it, and holds the others to it."""
     check_count(num_steps, "num_steps", minimum=0, optional=True)
-    root = "x" if time_axis is None else "xs"
+    root = "x" if time_axis is None else name
     inputs = [(name_at(root, path), x) for path, x in jax.tree.leaves_with_path(xs)]
     flags = [
         (name, m) for name, m in (("mask", marks.mask), ("reset", marks.reset)) if m is not None

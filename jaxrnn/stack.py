@@ -209,11 +209,14 @@ class Reverse(Wrapper):
         self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
     ) -> tuple[PyTree, PyTree]:
         _refuse_single_step(self, ctx)
-        if self.layer._can_reverse():
+        if not self._flips_inputs():
             backwards = ctx.replace(reset=_restarts(ctx), _reverse=True)
             return run_layer(self.layer, params, state, xs, backwards)
         state, ys = run_layer(self.layer, params, state, flip_time(xs), _flipped(ctx))
         return state, flip_time(ys)
+
+    def _flips_inputs(self) -> bool:
+        return not self.layer._can_reverse()
 
     def _ending(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
         y, at_start = end_layer(self.layer, params, state, flip_time(xs), _flipped(ctx))

@@ -60,6 +60,29 @@ def gru_step(xp, layer, p, h, x):
     return h, h
 
 
+def affine_blocks(xp, p, x, count):
+    return xp.split(x @ p["w_x"] + p.get("b", 0), count, -1)
+
+
+def lru_step(xp, p, h, x):
+    with jax.numpy_dtype_promotion("standard"):
+        eigenvalues = xp.exp(-xp.exp(p["nu_log"]) + 1j * xp.exp(p["theta_log"]))
+        h = eigenvalues * h + xp.exp(p["gamma_log"]) * (x @ (p["b_re"] + 1j * p["b_im"]))
+        return h, (h @ (p["c_re"] + 1j * p["c_im"])).real + p["d"] * x
+
+
+def slstm_step(xp, layer, p, state, x):
+    """Without the stabiliser, which only scales the state that is handed on."""
+    heads = xp.split(state.h, layer.num_heads, -1)
+    columns = xp.split(p["w_h"], 4 * layer.num_heads, -1)
+    recurrent = [heads[k % layer.num_heads] @ block for k, block in enumerate(columns)]
+    i, f, g, o = xp.split(x @ p["w_x"] + xp.concatenate(recurrent, -1) + p.get("b", 0), 4, -1)
+    kept = xp.where(state.n == 0, 0, activate(xp, "sigmoid", f) * xp.exp(state.m))
+    c, n = kept * state.c + xp.exp(i) * xp.tanh(g), kept * state.n + xp.exp(i)
+    h, scale = activate(xp, "sigmoid", o) * c / n, xp.maximum(kept, xp.exp(i))
+    return rnn.SLSTMState(h, c / scale, n / scale, xp.log(scale)), h
+
+
 def one_step(xp, layer, p, state, x):
     match layer:
         case rnn.LSTM():
@@ -69,6 +92,19 @@ def one_step(xp, layer, p, state, x):
         case rnn.Elman():
             h = activate(xp, layer.activation, x @ p["w_x"] + state @ p["w_h"] + p.get("b", 0))
             return h, h
+        case rnn.MinGRU():
+            z, n = affine_blocks(xp, p, x, 2)
+            h = state + activate(xp, "sigmoid", z) * (n - state)
+            return h, h
+        case rnn.MinLSTM():
+            i, f, g = affine_blocks(xp, p, x, 3)
+            i, f = activate(xp, "sigmoid", i), activate(xp, "sigmoid", f)
+            h = (f * state + i * g) / (f + i)
+            return h, h
+        case rnn.LRU():
+            return lru_step(xp, p, state, x)
+        case rnn.SLSTM():
+            return slstm_step(xp, layer, p, state, x)
         case rnn.Zoneout(cell, rate):
             new, y = one_step(xp, cell, p, state, x)
             return jax.tree.map(lambda a, b: rate * a + (1 - rate) * b, state, new), y
@@ -140,7 +176,9 @@ def compose(xp, loop, layer, p, state, restart, xs, reverse=False):
 
 def numpy_apply(model, params, xs, state, restart, mask, reset):
     """`(state, ys)` in float64, for `xs [T, B, ...]` with at least one real step."""
-    params, state, restart = jax.tree.map(lambda a: np.asarray(a, float), (params, state, restart))
+    params, state, restart = jax.tree.map(
+        lambda a: np.asarray(a) * np.float64(1), (params, state, restart)
+    )
     states, outputs = [], {}
     for b in range(xs.shape[1]):
         real = np.flatnonzero(mask[:, b])

@@ -85,13 +85,19 @@ SAVED = {
         ),
         {"x": FLOATS, "ids": IDS},
     ),
+    "newer_cells": (
+        rnn.Stack([rnn.MinGRU(2), rnn.MinLSTM(2, method="parallel"), rnn.LRU(2), rnn.SLSTM(4, 2)]),
+        FLOATS,
+    ),
+    "clipped": (rnn.Elman(2, activation=rnn.activations.Clipped("tanh", 0.5)), FLOATS),
     "custom": (rnn.Stack([Leaky((0.1, 0.5, 0.9)), graph.Function(cube)]), FLOATS),
     "bfloat16": (rnn.LSTM(2), FLOATS),
 }
 
 
 def outputs(model, params, xs):
-    return [np.asarray(y, float) for y in jax.tree.leaves(rnn.apply(model, params, xs, **OPTIONS))]
+    results = jax.tree.leaves(rnn.apply(model, params, xs, **OPTIONS))
+    return [np.asarray(y.real, float) for y in results]
 
 
 if __name__ == "__main__":

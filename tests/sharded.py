@@ -47,7 +47,7 @@ WAYS = {way.__name__: way for way in (automatic, explicit, around_shard_map, ins
 
 
 def total(tree):
-    return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(tree))
+    return sum(jnp.sin(leaf).real.sum() for leaf in jax.tree.leaves(tree))
 
 
 def check(way, loss, params, xs, transform=jax.value_and_grad):

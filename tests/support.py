@@ -17,6 +17,10 @@ CELLS = {
     "gru_reset_before": rnn.GRU(4, reset_after=False),
     "elman": rnn.Elman(4),
     "zoneout": rnn.Zoneout(rnn.LSTM(4), 0.25),
+    "min_gru": rnn.MinGRU(4, method="parallel"),
+    "min_lstm": rnn.MinLSTM(4),
+    "lru": rnn.LRU(4, method="parallel"),
+    "slstm": rnn.SLSTM(4, num_heads=2),
 }
 CAUSAL = CELLS | {
     "dense": rnn.Dense(4, activation="tanh"),
@@ -35,6 +39,7 @@ CAUSAL = CELLS | {
 }
 MODELS = CAUSAL | {
     "reverse": rnn.Reverse(rnn.GRU(4)),
+    "linear_both_ways": rnn.Bidirectional(rnn.LRU(2), rnn.MinLSTM(2, method="parallel")),
     "two_bidirectional": rnn.Stack([rnn.Bidirectional(rnn.LSTM(2)), rnn.Bidirectional(rnn.GRU(2))]),
 }
 
@@ -54,7 +59,21 @@ def normal(*shape, seed=0):
 def randomized(tree, seed=0, scale=0.5):
     """Random values in the shapes and dtypes of `tree`. Zero biases would hide mistakes."""
     rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda a: jnp.asarray(rng.normal(0, scale, a.shape).astype(a.dtype)), tree)
+
+    def draw(like):
+        values = rng.normal(0, scale, like.shape)
+        if jnp.issubdtype(like.dtype, jnp.complexfloating):
+            values = values + 1j * rng.normal(0, scale, like.shape)
+        return jnp.asarray(values.astype(like.dtype))
+
+    def valid(part):  # an sLSTM's normaliser is a sum of positive weights
+        return part._replace(n=1 + abs(part.n)) if is_slstm_state(part) else part
+
+    return jax.tree.map(valid, jax.tree.map(draw, tree), is_leaf=is_slstm_state)
+
+
+def is_slstm_state(value):
+    return isinstance(value, rnn.SLSTMState)
 
 
 def random_params(model, xs, seed=0, dtype=None, **options):
@@ -72,6 +91,7 @@ def score(tree):
     """A nonlinear scalar in which every entry counts differently."""
     total = 0.0
     for leaf in jax.tree.leaves(tree):
+        leaf = leaf.real + 2 * leaf.imag if jnp.iscomplexobj(leaf) else leaf
         if jnp.issubdtype(leaf.dtype, jnp.floating):
             phases = (np.arange(leaf.size) % (2 * np.pi)).reshape(leaf.shape).astype(leaf.dtype)
             total += jnp.sin(leaf + phases).sum().astype(default_float())
@@ -110,7 +130,9 @@ def assert_same_bits(actual, expected):
 
 
 def assert_finite(tree):
-    assert all(np.isfinite(np.asarray(leaf, float)).all() for leaf in jax.tree.leaves(tree))
+    assert all(
+        np.isfinite(np.asarray(leaf).astype(complex)).all() for leaf in jax.tree.leaves(tree)
+    )
 
 
 def assert_zero(tree):

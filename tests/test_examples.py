@@ -62,6 +62,16 @@ def test_pronounce_agrees_with_the_cmu_dictionary(run, request):
     assert "only the letters a to z" in run("pronounce.py", "naïve").stderr
 
 
+def test_the_lstm_solves_the_adding_problem_and_every_cell_runs(run, tmp_path):
+    _, error, *_ = run("adding.py", "--cells", "LSTM").stdout.splitlines()[-1].split()
+    assert float(error) < 0.01
+    lines = run(
+        "adding.py", "--steps", "4", "--updates", "1", "--plot", "all.svg"
+    ).stdout.splitlines()
+    assert len(lines) == 8
+    assert {path.name for path in tmp_path.iterdir()} == {"adding.png", "all.svg"}
+
+
 def chorales(**changes):
     rng = np.random.default_rng(0)
 

@@ -43,7 +43,7 @@ def test_dtypes(x64, model, inputs, weights, outputs, states):
 
     (state, ys), gradients = jax.eval_shape(run, params)
     assert ys.dtype == outputs
-    assert all(leaf.dtype == states for leaf in jax.tree.leaves(state))
+    assert all(jnp.finfo(leaf.dtype).dtype == states for leaf in jax.tree.leaves(state))
     assert all(leaf.dtype == weights for leaf in jax.tree.leaves((params, gradients)))
 
 
@@ -91,15 +91,16 @@ def test_bfloat16_gradients_are_summed_in_float32(checkpoint_every):
 
 
 @each("model", {name: cell for name, cell in CELLS.items() if name != "lstm_options"})
-def test_huge_inputs_leave_bounded_cells_finite(model):
+def test_huge_inputs_leave_cells_finite(model):
     xs = np.sign(normal(6, 2, WIDTH)) * np.float32(1e30)
     assert_finite(
         with_gradient(lambda p, xs: rnn.apply(model, p, xs), random_params(model, xs), xs)
     )
 
 
-@pytest.mark.parametrize("model", [rnn.LSTM(4), rnn.GRU(4)])
+@pytest.mark.parametrize(
+    "model", [CELLS[name] for name in ("lstm", "gru", "min_gru", "min_lstm", "lru", "slstm")]
+)
 def test_gradients_are_finite_over_100000_steps(model):
     xs = normal(100_000, 1, WIDTH)
-    gradient = jax.grad(lambda p: rnn.apply(model, p, xs)[1].mean())
-    assert_finite(gradient(rnn.init(model, KEY, xs)))
+    assert_finite(with_gradient(lambda p: rnn.apply(model, p, xs), rnn.init(model, KEY, xs)))

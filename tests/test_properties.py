@@ -38,6 +38,10 @@ def random_cell(rng, width):
         ),
         rnn.GRU(width, reset_after=coin(rng), bias=coin(rng), activation=squash),
         rnn.Elman(width, bias=coin(rng), activation=squash),
+        pick(rng, rnn.MinGRU, rnn.MinLSTM)(
+            width, bias=coin(rng), method=pick(rng, None, "parallel")
+        ),
+        rnn.SLSTM(width, pick(rng, 1, width), bias=coin(rng)),
     )
     return pick(rng, cell, cell, rnn.Zoneout(cell, 0.2))
 
@@ -49,7 +53,7 @@ def random_model(rng, num_inputs, width, depth):
         return random_model(rng, num_inputs, width, depth - 1)
 
     match (
-        pick(rng, "cell", "stack", "reverse", "both", "residual", "head", "graph")
+        pick(rng, "cell", "stack", "reverse", "both", "residual", "head", "graph", "lru")
         if depth
         else "cell"
     ):
@@ -68,6 +72,8 @@ def random_model(rng, num_inputs, width, depth):
             join = pick(rng, rnn.graph.Add(), rnn.graph.Multiply())
             nodes = {"a": (inner(), "input"), "b": (inner(num_inputs=width), "a"), "c": ("b", "b")}
             return rnn.Graph(nodes | {"out": (join, "a", "c")}, output="out")
+        case "lru":
+            return rnn.Stack([rnn.LRU(2, method=pick(rng, None, "parallel")), inner()])
         case "head":
             return rnn.Stack([inner(width=3), rnn.LayerNorm(), rnn.Dropout(0.5), rnn.Dense(width)])
     return random_cell(rng, width)

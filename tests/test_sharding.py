@@ -13,7 +13,17 @@ import jaxrnn as rnn
 pytestmark = pytest.mark.usefixtures("x64")
 
 CHOSEN = {
-    name: MODELS[name] for name in ("lstm_options", "gru", "stack", "graph", "two_bidirectional")
+    name: MODELS[name]
+    for name in (
+        "lstm_options",
+        "gru",
+        "stack",
+        "graph",
+        "min_gru",
+        "linear_both_ways",
+        "slstm",
+        "two_bidirectional",
+    )
 }
 
 

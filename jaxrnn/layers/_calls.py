@@ -1,6 +1,7 @@
 """How one layer calls another: with the rules for masks and errors applied around it."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -52,16 +53,14 @@ def run_layer(
 ) -> tuple[PyTree, PyTree]:
     mask = None if layer._masks_itself else ctx.mask
     with _blaming_params(layer, params, blank_step(xs), ctx), jax.named_scope(type(layer).__name__):
-        result = layer.apply(params, state, zero_unless(mask, xs), ctx)
+        apply = layer.apply if ctx._watch is None else functools.partial(ctx._watch, layer)
+        result = apply(params, state, zero_unless(mask, xs), ctx)
     name = label_of(layer, ctx)
     if not (isinstance(result, tuple) and len(result) == 2):
         raise ValueError(f"{name} must return a pair (state, ys), but returned {describe(result)}")
     if mask is not None:
         check_batch_axes(result[1], mask.shape, f"{name}: ys")
-    state, ys = result[0], zero_unless(mask, result[1])
-    if ctx._watch is not None:
-        ctx._watch(ctx, state, ys)
-    return state, ys
+    return result[0], zero_unless(mask, result[1])
 
 
 def end_layer(layer: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxrnn._checks import check_shape, describe
 from jaxrnn._types import Array, DType, PyTree, Shape, at_least_float32, promoted_dtype
-from jaxrnn.layers.base import Layer, label_of
+from jaxrnn.layers.base import Cell, Layer, label_of
 from jaxrnn.layers.context import Context, key_for
 
 Params: TypeAlias = dict[str, Array]
@@ -25,6 +25,10 @@ def orthogonal_blocks(num_blocks: int) -> Initializer:
         return jnp.concatenate(list(blocks), axis=1)
 
     return initialize
+
+
+def block_bias(*values: float) -> Initializer:
+    return lambda key, shape, dtype: jnp.repeat(jnp.array(values, dtype), shape[0] // len(values))
 
 
 class Param(NamedTuple):
@@ -85,6 +89,18 @@ class Weighted(Layer):
         for name, (shape, _) in self._params(num_inputs).items():
             check_shape(params[name], shape, f"{root}[{name!r}] of {label_of(self, ctx)}")
         return num_inputs
+
+
+class WeightedCell(Weighted, Cell):
+    def _zero_state(self, params: Params, x: Array, ctx: Context, size: int) -> Array:
+        self._check(params, x, ctx)
+        if x.ndim > len(ctx.batch_shape) + 1:
+            raise ValueError(
+                f"{label_of(self, ctx)} takes one feature axis, but {input_shape(x, ctx)} and the "
+                f"batch axes are {ctx.batch_shape}: check the shape of lengths, mask and reset"
+            )
+        dtype = at_least_float32(product_dtype(params, x))
+        return jnp.zeros_like(x, dtype, (*x.shape[:-1], size))
 
 
 def product_dtype(params: Params, x: Array) -> DType:

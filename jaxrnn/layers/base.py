@@ -161,10 +161,10 @@ class Cell(Layer):
                 params, blank_step(xs), ctx.replace(mask=None, reset=None)
             )
 
+        inner = ctx.replace(_reverse=False, _watch=None, _record=None)
+
         def step(state: PyTree, x: PyTree, this_step: dict[str, Any]) -> tuple[PyTree, PyTree]:
-            return self.step(
-                params, state, self.project(params, x), ctx.replace(_reverse=False, **this_step)
-            )
+            return self.step(params, state, self.project(params, x), inner.replace(**this_step))
 
         return run_steps(
             step,

@@ -46,7 +46,9 @@ class Context:
     _reverse: bool = False  # set by Reverse for a Cell, whose loop can run backwards by itself
     _path: tuple[str, ...] = ()  # only for errors: equal layers may share one trace
     _layout: Layout = dataclasses.field(default_factory=lambda: Layout(1, (), 0))
-    _watch: Callable[["Context", PyTree, PyTree], None] | None = None  # sees each (state, ys)
+    # Stands in for each layer's `apply`, for the tools that look inside a model.
+    _watch: Callable[..., tuple[PyTree, PyTree]] | None = None
+    _record: Callable[[tuple[str, ...], PyTree], None] | None = None
 
     @property
     def batch_shape(self) -> Shape:
@@ -57,6 +59,15 @@ class Context:
     def _scope(self) -> str:
         """The layer's label in profiles, where some characters would stop the compiler."""
         return re.sub(r"[^\w.-]", "_", self._path[-1], flags=re.ASCII) or "_"
+
+    def record(self, name: str, value: PyTree) -> PyTree:
+        """Names a value in `Cell.step`, such as a gate, for `analysis.trace`, and returns it.
+
+        The value must start with the batch axes. In any other call this does nothing.
+        """
+        if self._record is not None:
+            self._record((*self._path, name), value)
+        return value
 
     def replace(self, **changes: Any) -> "Context":
         """A copy with some fields changed."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -12,24 +11,24 @@ from jax import lax
 
 from jaxrnn import activations
 from jaxrnn._arithmetic import add_bias, normalize, per_feature, product
-from jaxrnn._checks import check_count, check_rate
+from jaxrnn._checks import check_count, check_finite, check_rate
 from jaxrnn._loop import strategy
 from jaxrnn._pairing import run_in_pairs
-from jaxrnn._types import Array, DType, PyTree, Shape, at_least_float32
+from jaxrnn._types import Array, PyTree
 from jaxrnn.activations import Activation
-from jaxrnn.cells import gru_update, lstm_update
+from jaxrnn.cells import Elementwise, gru_update, lstm_update
 from jaxrnn.layers._weighted import (
     Param,
     Params,
-    Weighted,
+    WeightedCell,
+    block_bias,
     glorot,
-    input_shape,
     ones,
     orthogonal_blocks,
     product_dtype,
     zeros,
 )
-from jaxrnn.layers.base import Cell, check_flags, label_of, set_fields
+from jaxrnn.layers.base import check_flags, set_fields
 from jaxrnn.layers.context import Context
 from jaxrnn.layers.stochastic import drop
 
@@ -41,7 +40,7 @@ class LSTMState(NamedTuple):
     c: Array
 
 
-class _Recurrent(Weighted, Cell):
+class _Recurrent(WeightedCell):
     """What the built-in cells share."""
 
     hidden_size: int
@@ -61,16 +60,6 @@ class _Recurrent(Weighted, Cell):
             "w_x": Param((num_inputs, width), glorot),
             "w_h": Param((num_outputs, width), orthogonal_blocks(num_blocks)),
         } | ({"b": Param((width,), zeros)} if self.bias else {})
-
-    def _zero_state(self, params: Params, x: Array, ctx: Context, size: int) -> Array:
-        self._check(params, x, ctx)
-        if x.ndim > len(ctx.batch_shape) + 1:
-            raise ValueError(
-                f"{label_of(self, ctx)} takes one feature axis, but {input_shape(x, ctx)} and the "
-                f"batch axes are {ctx.batch_shape}: check the shape of lengths, mask and reset"
-            )
-        dtype = at_least_float32(product_dtype(params, x))
-        return jnp.zeros_like(x, dtype, (*x.shape[:-1], size))
 
     def apply(self, params: Params, state: PyTree, xs: Array, ctx: Context) -> tuple[PyTree, Array]:
         in_rows = functools.partial(super().apply, params, ctx=ctx)
@@ -150,8 +139,7 @@ class LSTM(_Recurrent):
     def __post_init__(self) -> None:
         self._check_settings("output_activation")
         check_count(self.projection_size, "projection_size", optional=True)
-        if not (isinstance(self.forget_bias, numbers.Real) and math.isfinite(self.forget_bias)):
-            raise ValueError(f"forget_bias must be a finite number, but is {self.forget_bias!r}")
+        check_finite(self.forget_bias, "forget_bias")
         if self.peepholes not in (False, True, "all"):
             raise ValueError(f"peepholes must be True, False or 'all', but is {self.peepholes!r}")
         clip = self.cell_clip
@@ -167,7 +155,7 @@ class LSTM(_Recurrent):
         size = self.hidden_size
         params = self._block_params(num_inputs, self.projection_size or size, 4)
         if self.bias:
-            params["b"] = Param((4 * size,), self._initial_bias)
+            params["b"] = Param((4 * size,), block_bias(0, self.forget_bias, 0, 0))
         if self.projection_size:
             params["w_p"] = Param((size, self.projection_size), glorot)
         if self.peepholes:
@@ -177,9 +165,6 @@ class LSTM(_Recurrent):
         if self.layer_norm:
             params |= {"ln_gates": Param((4 * size,), ones), "ln_c": Param((size,), ones)}
         return params
-
-    def _initial_bias(self, key: Array, shape: Shape, dtype: DType) -> Array:
-        return jnp.repeat(jnp.array([0, self.forget_bias, 0, 0], dtype), self.hidden_size)
 
     def initial_state(self, params: Params, x: Array, ctx: Context) -> LSTMState:
         sizes = self.projection_size or self.hidden_size, self.hidden_size
@@ -198,13 +183,16 @@ class LSTM(_Recurrent):
         if self.peepholes == "all":
             g = g + per_feature(params["p_g"], c) * c
 
+        def recorded(name: str, gate: Activation) -> Elementwise:
+            return lambda z: ctx.record(name, activations.get(gate)(z))
+
         def output(c: Array) -> Array:
             activation = activations.get(self.output_activation)
             return activation(normalize(c, params["ln_c"]) if self.layer_norm else c)
 
         c, h = lstm_update(
             *(i, f, g, o, c),
-            gates=[activations.get(gate) for gate in self.gate_activations],
+            gates=[recorded(*entry) for entry in zip("ifgo", self.gate_activations, strict=True)],
             output=output,
             peepholes=[params["p_i"], params["p_f"], params["p_o"]] if self.peepholes else None,
             clip=None if self.cell_clip is None else float(self.cell_clip),
@@ -266,7 +254,7 @@ class GRU(_Recurrent):
 
     def step(self, params: Params, h: Array, x: Array, ctx: Context) -> tuple[Array, Array]:
         dtype = product_dtype(params, x)
-        *_, h = gru_update(
+        *gates, h = gru_update(
             add_bias(product(x, params["w_x"], dtype), params.get("b")),
             h,
             params["w_h"],
@@ -277,6 +265,8 @@ class GRU(_Recurrent):
             gate=activations.get(self.gate_activation),
             candidate=activations.get(self.activation),
         )
+        for name, gate in zip("rzn", gates, strict=True):
+            ctx.record(name, gate)
         return h, h.astype(dtype)
 
 

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import jax
 import numpy as np
 
-from jaxrnn._checks import describe
+from jaxrnn._checks import describe, numbered
 from jaxrnn.storage._names import FROM_JAX, LAYERS
 
 # Names in safetensors, and in NumPy.
@@ -75,10 +75,7 @@ class Describer:
     def _name(self, thing: Any) -> str:
         """Its own name, with a number if another has that name too, as two lambdas do."""
         if id(thing) not in self._names:
-            own = name = name_of(thing)
-            for number in range(2, len(self._names) + 2):
-                name = f"{own} {number}" if name in self._names.values() else name
-            self._names[id(thing)] = name
+            self._names[id(thing)] = numbered(name_of(thing), self._names.values())
         return self._names[id(thing)]
 
 

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxrnn import activations, graph, stack
-from jaxrnn.layers import feedforward, recurrent, stochastic
+from jaxrnn.layers import feedforward, parallel, recurrent, slstm, stochastic
 
 LAYERS: dict[str, type] = {
     layer.__name__: layer
     for layer in (
         *(recurrent.LSTM, recurrent.GRU, recurrent.Elman),
+        *(parallel.MinGRU, parallel.MinLSTM, parallel.LRU, slstm.SLSTM),
         *(feedforward.Dense, feedforward.Embedding, feedforward.LayerNorm),
         *(stochastic.Dropout, stochastic.Zoneout),
         *(stack.Stack, stack.Reverse, stack.Residual, stack.Bidirectional),

@@ -65,8 +65,10 @@ def summary(
     xs, constants = _described(xs, "xs"), _described(constants, "constants")
     seen: dict[tuple[str, ...], tuple[PyTree, PyTree]] = {}
 
-    def watch(ctx: Context, state: PyTree, ys: PyTree) -> None:
+    def watch(layer: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> PyTree:
+        state, ys = layer.apply(params, state, xs, ctx)
         seen[ctx._path] = _shapes((ctx._layout.from_time_major(ys), state))
+        return state, ys
 
     def build_and_run(xs: PyTree, constants: PyTree) -> PyTree:
         params = verbs.init(model, jax.random.key(0), xs, constants=constants, dtype=dtype, **axes)

@@ -4,6 +4,7 @@ import dataclasses
 import html
 import unicodedata
 
+from jaxrnn._checks import find_label
 from jaxrnn._types import PyTree
 from jaxrnn.summaries.dot import draw
 from jaxrnn.summaries.rows import Row, brief, printable, shapes
@@ -50,10 +51,7 @@ class Summary:
     training_memory: Memory | None
 
     def __getitem__(self, label: str | tuple[str, ...]) -> Row:
-        found = [row for row in self.rows if label in (row.path, row.label)]
-        if len(found) != 1:
-            raise KeyError(f"{label!r} must name one of the paths {[r.path for r in self.rows]}")
-        return found[0]
+        return find_label(label, self.rows)
 
     def to_dot(self) -> str:
         """The model as a drawing in Graphviz's DOT language, for `dot -Tsvg`."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrnn._checks import numbered
 from jaxrnn._extras import require
 from jaxrnn._types import PyTree
 from jaxrnn.interop._assemble import Converted, both_ways, finished, in_a_row
@@ -54,8 +55,7 @@ def from_onnx(source: Any, *, name: str | None = None) -> tuple[Layer, PyTree]:
 
         networks: dict[str, Any] = {}
         for stages in find_networks(Scope(proto.graph, opsets[0], folder)):
-            label = stages[0].nodes[0].name
-            label = f"{label} {len(networks)}" if label in networks else label
+            label = numbered(stages[0].nodes[0].name, networks)
             networks[label] = functools.partial(_network, stages)
         hint = "it has no LSTM, GRU or RNN node. Some exporters write a cell out as plain operators"
         return finished(pick(networks, name, hint))

@@ -1,0 +1,203 @@
+"""How much one step's output depends on each step's state and input."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrnn._checks import as_array, numbered
+from jaxrnn._layout import Layout, local_values
+from jaxrnn._masks import flip_time, zero_unless
+from jaxrnn._types import Array, ArrayLike, PyTree, is_inexact
+from jaxrnn.analysis._rows import flatten_rows
+from jaxrnn.analysis._steps import has_state, holds_others, run_by_step, step_of
+from jaxrnn.layers._calls import run_layer
+from jaxrnn.layers._entry import Call, begin, checked_call
+from jaxrnn.layers.base import Layer
+from jaxrnn.layers.context import Context
+from jaxrnn.layers.feedforward import Embedding
+from jaxrnn.stack import Reverse
+
+# Zeros that are added to a value at every step, so that their gradient is that value's.
+Nudges: TypeAlias = dict[tuple[str, tuple[str, ...]], list[Array | None]]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GradientFlow:
+    """What `gradient_flow` returns. Each array has one number per step and row, like a mask.
+
+    Attributes:
+        inputs: by name, the norm for each step's input. A lone array is "input". Token ids have no
+            gradient, so each `Embedding`'s output stands for them, under that layer's label.
+        states: by the layer's label, the norm for the state that each step reads.
+        lags: how many real steps lie between each step and the output. They are negative after it.
+        mask: booleans that mark the real steps.
+    """
+
+    inputs: dict[str, Array]
+    states: dict[str, Array]
+    lags: Array
+    mask: Array
+
+
+def gradient_flow(
+    model: Layer,
+    params: PyTree,
+    xs: PyTree,
+    *,
+    at: ArrayLike | None = None,
+    state: PyTree = None,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    reset_state: PyTree = None,
+    constants: PyTree = None,
+    key: Array | None = None,
+    time_major: bool = True,
+    batch_rank: int | None = None,
+) -> GradientFlow:
+    """The Frobenius norms of the Jacobians of one step's output. For each row, and t = 0, ..., T-1:
+
+        inputs[t] = norm(d ys[at] / d xs[t])
+        states[t] = norm(d ys[at] / d state[t-1])
+
+    Norms that fall with the lag show forgetting, and rising ones an exploding gradient. They are
+    exact, and cost one backward pass for each feature of the output. A layer of your own that has
+    state but is no `Cell` is run one step at a time, so it must not read the future.
+
+    Args:
+        at: the output's step, or one for each row. By default it is each row's last real step. The
+            other arguments are `apply`'s.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> model = rnn.Elman(1, bias=False, activation="none")
+        >>> flow = gradient_flow(model, {"w_x": [[1.0]], "w_h": [[0.5]]}, jnp.ones((3, 1)))
+        >>> flow.lags.tolist(), flow.inputs["input"].tolist()
+        ([2, 1, 0], [0.25, 0.5, 1.0])
+    """
+    layout, call = checked_call(
+        model,
+        params,
+        xs,
+        state=state,
+        lengths=lengths,
+        mask=mask,
+        reset=reset,
+        reset_state=reset_state,
+        constants=constants,
+        key=key,
+        time_major=time_major,
+        batch_rank=batch_rank,
+    )
+    return _gradient_flow(model, layout, call, None if at is None else _checked_step(at, layout))
+
+
+def _checked_step(at: Any, layout: Layout) -> Any:
+    at, limit = as_array(at, "at"), layout.num_steps
+    if not jnp.issubdtype(at.dtype, jnp.integer) or at.shape not in ((), layout.batch_shape):
+        raise ValueError(
+            f"at must be one integer, or have shape {layout.batch_shape}, but has shape {at.shape} "
+            f"and dtype {at.dtype}"
+        )
+    if (steps := local_values(at)) is not None and ((steps < -limit) | (steps >= limit)).any():
+        raise ValueError(f"at must be one of the {limit} steps, but is {steps}")
+    return at.astype(np.int32)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _gradient_flow(model: Layer, layout: Layout, call: Call, at: Array | None) -> GradientFlow:
+    state, xs, ctx = begin(model, layout, call)
+    mask, batch_rank = layout.real_steps(ctx.mask), len(layout.batch_shape)
+    steps = jnp.expand_dims(jnp.arange(layout.num_steps, dtype=jnp.int32), range(1, mask.ndim))
+    if at is None:
+        at = jnp.max(jnp.where(mask, steps, 0), axis=0, initial=0)
+    at = jnp.broadcast_to(jnp.where(at < 0, at + layout.num_steps, at), layout.batch_shape)[None]
+
+    def output(nudges: Nudges) -> Array:
+        nudger = _Nudger(nudges)
+        named = xs if isinstance(xs, Mapping) else {"input": xs}
+        nudged = {name: nudger.add(("inputs", (str(name),)), x) for name, x in named.items()}
+        inputs = nudged if isinstance(xs, Mapping) else nudged["input"]
+        ys = run_layer(model, call.params, state, inputs, ctx.replace(_watch=nudger.watch))[1]
+        return zero_unless(steps == at, flatten_rows(ys, 1 + batch_rank)).sum(axis=0)
+
+    shapes = jax.eval_shape(lambda: (output(nudges := {}), nudges)[1])
+    y, pull = jax.vjp(output, jax.tree.map(jnp.zeros_like, shapes))
+
+    def add_feature(norms: Any, feature: Array) -> tuple[Any, None]:
+        (gradients,) = pull(
+            jnp.broadcast_to(jax.nn.one_hot(feature, y.shape[-1], dtype=y.dtype), y.shape)
+        )
+        own = {p: _norm(flatten_rows(gradients[p], mask.ndim)).astype(y.dtype) for p in norms}
+        return jax.tree.map(jnp.hypot, norms, own), None
+
+    places = {
+        p: jnp.zeros(mask.shape, y.dtype) for p, leaves in shapes.items() if jax.tree.leaves(leaves)
+    }
+    norms = lax.scan(add_feature, places, jnp.arange(y.shape[-1]))[0]
+    inputs: dict[str, Array] = {}
+    states: dict[str, Array] = {}
+    for (kind, path), norm in norms.items():
+        named = states if kind == "states" else inputs
+        named[numbered("/".join(path), named)] = norm
+    so_far = jnp.cumsum(mask.astype(jnp.int32), axis=0)
+    lags = zero_unless(steps == at, so_far).sum(axis=0, keepdims=True, dtype=jnp.int32) - so_far
+    return layout.from_time_major(GradientFlow(inputs, states, lags, mask))
+
+
+class _Nudger:
+    """Adds its nudges to states and embeddings. Those that it lacks, it makes as zeros."""
+
+    def __init__(self, nudges: Nudges):
+        self._nudges, self._is_flipped = nudges, False
+
+    def add(self, place: tuple[str, tuple[str, ...]], sequence: PyTree) -> PyTree:
+        return _plus(sequence, self._at(place, sequence))
+
+    def _at(self, place: tuple[str, tuple[str, ...]], like: PyTree) -> list[Array | None]:
+        zeros = [jnp.zeros_like(x) if is_inexact(x) else None for x in jax.tree.leaves(like)]
+        nudges = self._nudges.setdefault(place, zeros)
+        return flip_time(nudges) if self._is_flipped else nudges
+
+    def watch(
+        self, layer: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
+    ) -> PyTree:
+        if holds_others(layer):
+            flips = isinstance(layer, Reverse) and layer._flips_inputs()
+            self._is_flipped ^= flips
+            results = layer.apply(params, state, xs, ctx)
+            self._is_flipped ^= flips
+            return results
+        ctx = ctx.replace(_watch=None)
+        if not has_state(state):
+            state, ys = layer.apply(params, state, xs, ctx)
+            return state, self.add(("embeddings", ctx._path), ys) if isinstance(
+                layer, Embedding
+            ) else ys
+
+        def step(state: PyTree, x: PyTree, ctx: Context) -> tuple[PyTree, PyTree]:
+            return step_of(layer, params)(_plus(state, x[1]), x[0], ctx)
+
+        over_time = jax.tree.map(lambda s: lax.broadcast(s, (ctx._layout.num_steps,)), state)
+        nudges = self._at(("states", ctx._path), over_time)
+        return run_by_step(step, layer, params, state, xs, nudges, ctx)
+
+
+def _plus(tree: PyTree, nudges: list[Array | None]) -> PyTree:
+    leaves, structure = jax.tree.flatten(tree)
+    pairs = zip(leaves, nudges, strict=True)
+    return structure.unflatten(x if nudge is None else x + nudge for x, nudge in pairs)
+
+
+def _norm(vectors: Array) -> Array:
+    """Scaled first, since the square of a vanishing gradient would underflow."""
+    largest = jnp.max(abs(vectors), axis=-1, keepdims=True, initial=0)
+    scale = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
+    return jnp.linalg.norm(vectors / scale, axis=-1) * scale[..., 0]

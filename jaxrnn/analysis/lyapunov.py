@@ -1,0 +1,111 @@
+"""How fast nearby states part or meet."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrnn._checks import check_count
+from jaxrnn._layout import Layout
+from jaxrnn._masks import as_sequence, zero_unless
+from jaxrnn._types import Array, ArrayLike, PyTree, is_inexact
+from jaxrnn.analysis._rows import flatten_rows, unflatten_rows
+from jaxrnn.layers._calls import run_layer
+from jaxrnn.layers._entry import Call, begin, checked_call
+from jaxrnn.layers.base import Layer, label_of
+from jaxrnn.scan import time_loop
+
+
+def lyapunov_spectrum(
+    model: Layer,
+    params: PyTree,
+    xs: PyTree,
+    *,
+    num_exponents: int | None = None,
+    warmup: int = 0,
+    state: PyTree = None,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    constants: PyTree = None,
+    time_major: bool = True,
+    batch_rank: int | None = None,
+) -> Array:
+    """The leading Lyapunov exponents along each row's trajectory, in nats per step.
+
+    With `J[t]` the Jacobian of the whole model's new state for its old one, and any orthonormal Q:
+
+        Q, R[t]   = qr(J[t] @ Q),    for each real step t
+        exponents = mean(log(abs(diagonal(R[t]))))
+
+    A positive exponent means chaos and exploding gradients, and a negative one a memory that fades
+    in about `-1 / exponent` steps. The model must run by `step`, so it cannot read the future. For
+    a system with no input, give zeros. The error falls as `1 / T` at best.
+
+    Args:
+        num_exponents: how many. By default there is one for each real number in a row's state.
+        warmup: how many of each row's first real steps to leave out of the mean, while the state
+            and Q settle. The other arguments are `apply`'s.
+
+    Returns:
+        `[*batch, num_exponents]`, largest first. A row with no step left to count gives NaN.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> model = rnn.Elman(2, bias=False, activation="none")
+        >>> params = {"w_x": [[0.0, 0.0]], "w_h": [[0.5, 0.0], [1.0, 2.0]]}
+        >>> exponents = lyapunov_spectrum(model, params, jnp.zeros((60, 1)), warmup=20)
+        >>> jnp.exp(exponents).round(3).tolist()
+        [2.0, 0.5]
+    """
+    check_count(num_exponents, "num_exponents", optional=True)
+    check_count(warmup, "warmup", minimum=0)
+    layout, call = checked_call(
+        model,
+        params,
+        xs,
+        state=state,
+        lengths=lengths,
+        mask=mask,
+        constants=constants,
+        time_major=time_major,
+        batch_rank=batch_rank,
+    )
+    if warmup >= layout.num_steps:
+        raise ValueError(f"warmup is {warmup}, which leaves none of the {layout.num_steps} steps")
+    return _spectrum(model, layout, num_exponents, call, warmup)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _spectrum(model: Layer, layout: Layout, count: int | None, call: Call, warmup: int) -> Array:
+    state, xs, ctx = begin(model, layout, call)
+    if not any(map(is_inexact, jax.tree.leaves(state))):
+        raise ValueError(f"{label_of(model, ctx)} has no state, and so no exponents")
+    batch_rank, mask = len(layout.batch_shape), layout.real_steps(ctx.mask)
+    one_step = ctx.replace(
+        mask=None, _layout=dataclasses.replace(layout, num_steps=1, time_axis=None)
+    )
+    *_, size = (flat := flatten_rows(state, batch_rank)).shape
+    if (count := count or size) > size:
+        raise ValueError(f"num_exponents is {count}, but a row's state has only {size} numbers")
+
+    def step(carry: PyTree, x: PyTree) -> tuple[PyTree, Array]:
+        state, basis = carry
+
+        def advance(flat: Array) -> tuple[Array, PyTree]:
+            old = unflatten_rows(flat, state)
+            new = run_layer(model, call.params, old, as_sequence(x), one_step)[0]
+            return flatten_rows(new, batch_rank), new
+
+        _, push, state = jax.linearize(advance, flatten_rows(state, batch_rank), has_aux=True)
+        basis, stretch = jnp.linalg.qr(jax.vmap(push, -1, -1)(basis))
+        return (state, basis), jnp.log(abs(jnp.diagonal(stretch, axis1=-2, axis2=-1)))
+
+    # A basis in general position, since one along the axes could miss the fastest direction.
+    basis = np.linalg.qr(np.random.default_rng(0).normal(size=(size, count)))[0]
+    start = state, jnp.broadcast_to(basis.astype(flat.dtype), (*flat.shape, count))
+    _, growth = time_loop(step, start, xs, mask=ctx.mask)
+    is_counted = mask & (jnp.cumsum(mask.astype(jnp.int32), axis=0) > warmup)
+    num_counted = is_counted.astype(growth.dtype).sum(axis=0)[..., None]
+    return -jnp.sort(-zero_unless(is_counted, growth).sum(axis=0) / num_counted, axis=-1)

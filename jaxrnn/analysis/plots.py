@@ -1,0 +1,151 @@
+"""Pictures of the analyses. They need matplotlib, which is the extra "plot"."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrnn._extras import require
+from jaxrnn._types import ArrayLike
+from jaxrnn.analysis.flow import GradientFlow
+from jaxrnn.analysis.tracing import Trace
+
+
+def plot_gates(
+    trace: Trace, layer: str | tuple[str, ...] | None = None, *, row: int | tuple[int, ...] = 0
+) -> Any:
+    """Returns a figure with a heat map, units against steps, for each gate and state of a layer.
+
+    Masked steps are grey, and values that are not finite are black.
+
+    Args:
+        trace: what `trace` returned.
+        layer: its label. It may be left out if only one layer has gates or state.
+        row: the index into the batch axes. With none of those, it is not used.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> model, xs = rnn.GRU(8), jnp.ones((5, 2, 3))
+        >>> params = rnn.init(model, jax.random.key(0), xs)
+        >>> figure = plot_gates(rnn.analysis.trace(model, params, xs))
+        >>> [axes.get_ylabel() for axes in figure.axes[:4]]
+        ['n', 'r', 'z', 'state']
+    """
+    pyplot = require("matplotlib.pyplot")
+    recurrent = [own for own in trace.layers if jax.tree.leaves((own.gates, own.state))]
+    chosen = recurrent if layer is None else [own for own in recurrent if own is trace[layer]]
+    if len(chosen) != 1:
+        labels = [own.label for own in recurrent]
+        raise ValueError(f"layer must be one with gates or state, {labels}, but is {layer!r}")
+    batch_shape = np.delete(trace.mask.shape, trace.time_axis).tolist()
+    index = (row,) * len(batch_shape) if isinstance(row, int) else row
+    if len(index) != len(batch_shape) or not all(
+        -n <= i < n for i, n in zip(index, batch_shape, strict=True)
+    ):
+        raise ValueError(f"row must be an index into the batch axes {batch_shape}, but is {row!r}")
+
+    def by_step(array: Any) -> np.ndarray:
+        values = np.moveaxis(np.asarray(array), trace.time_axis, 0)[:, *index]
+        return values.reshape(len(values), -1).T
+
+    panels, is_masked = {}, ~by_step(trace.mask)
+    for name, tree in [*chosen[0].gates.items(), ("state", chosen[0].state)]:
+        for path, array in jax.tree.leaves_with_path(tree):
+            if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+                continue
+            title, values = name + jax.tree_util.keystr(path), by_step(array)
+            panels |= {f"|{title}|": abs(values)} if np.iscomplexobj(values) else {title: values}
+    size = 8, 0.7 + 1.1 * len(panels)
+    figure, grid = pyplot.subplots(
+        len(panels), sharex=True, squeeze=False, figsize=size, layout="constrained"
+    )
+    for axes, (title, values) in zip(grid[:, 0], panels.items(), strict=True):
+        figure.colorbar(
+            _heat_map(axes, values.astype(float), is_masked), ax=axes, aspect=6, pad=0.01
+        )
+        axes.set_ylabel(title, parse_math=False)
+    grid[0, 0].set_title(chosen[0].label, parse_math=False)
+    grid[-1, 0].set_xlabel("step")
+    return figure
+
+
+def _heat_map(axes: Any, values: np.ndarray, is_masked: np.ndarray) -> Any:
+    matplotlib = require("matplotlib")
+    shown = values[np.isfinite(values) & ~is_masked]
+    top, is_signed = abs(shown).max(initial=0) or 1, (shown < 0).any()
+    limits = (-top, top) if is_signed else (0, max(top, 1))
+    colours = matplotlib.colormaps["RdBu_r" if is_signed else "viridis"].with_extremes(bad="black")
+    options = {"aspect": "auto", "interpolation": "nearest"}
+    image = axes.imshow(values, colours, vmin=limits[0], vmax=limits[1], **options)
+    padding = np.broadcast_to(np.where(is_masked, 0.8, np.nan), values.shape)
+    axes.imshow(padding, "gray", vmin=0, vmax=1, **options)
+    for axis in axes.xaxis, axes.yaxis:
+        axis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    return image
+
+
+def plot_gradient_flow(flow: GradientFlow | Mapping[str, GradientFlow], *, axes: Any = None) -> Any:
+    """Draws the gradient's norm against the lag, as the median over rows, and returns the axes.
+
+    Args:
+        flow: what `gradient_flow` returned, for a line for each input and state; or a dict of
+            several, to compare them by their inputs.
+        axes: where to draw. By default it is a new figure.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> model, xs = rnn.GRU(8), jnp.ones((5, 2, 3))
+        >>> flow = rnn.analysis.gradient_flow(model, rnn.init(model, jax.random.key(0), xs), xs)
+        >>> plot_gradient_flow(flow).lines[0].get_xdata().tolist()
+        [0, 1, 2, 3, 4]
+    """
+    lines = []
+    for model, own in flow.items() if isinstance(flow, Mapping) else [("", flow)]:
+        for name, norms in own.inputs.items():
+            lines.append(
+                (model if model and len(own.inputs) == 1 else f"{model} {name}", own, norms, "-")
+            )
+        for label, norms in () if isinstance(flow, Mapping) else own.states.items():
+            lines.append((f"state of {label}" if label else "state", own, norms, "--"))
+    axes = axes or require("matplotlib.pyplot").subplots(layout="constrained")[1]
+    for _, own, norms, style in lines:
+        mask = np.asarray(own.mask)
+        lags, values = np.asarray(own.lags)[mask], np.asarray(norms, float)[mask]
+        medians = np.array([np.median(values[lags == lag]) for lag in np.unique(lags)])
+        axes.plot(np.unique(lags), np.where(medians > 0, medians, np.nan), style)
+    axes.set(xlabel="lag, in steps", ylabel="norm of the gradient", yscale="log")
+    return _with_legend(axes, [name.strip() for name, *_ in lines])
+
+
+def plot_lyapunov_spectrum(
+    exponents: ArrayLike | Mapping[str, ArrayLike], *, axes: Any = None
+) -> Any:
+    """Draws the exponents in order, averaged over rows, and returns the axes.
+
+    Args:
+        exponents: what `lyapunov_spectrum` returned, or a dict of several to compare.
+        axes: where to draw. By default it is a new figure.
+
+    Example:
+        >>> plot_lyapunov_spectrum([[0.5, -1.0], [0.0, -2.0]]).lines[-1].get_ydata().tolist()
+        [0.25, -1.5]
+    """
+    named = exponents if isinstance(exponents, Mapping) else {"": exponents}
+    axes = axes or require("matplotlib.pyplot").subplots(layout="constrained")[1]
+    axes.axhline(0, color="0.6", linewidth=1)
+    for values in named.values():
+        rows = np.asarray(values, float)
+        means = np.nanmean(rows.reshape(-1, rows.shape[-1]), axis=0)
+        axes.plot(1 + np.arange(len(means)), means, marker=".")
+    axes.set(xlabel="rank", ylabel="Lyapunov exponent, in nats per step")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    return _with_legend(axes, list(named)) if isinstance(exponents, Mapping) else axes
+
+
+def _with_legend(axes: Any, names: list[str]) -> Any:
+    """Names the last lines. A name stays text, even with dollar signs or a leading underscore."""
+    legend = axes.legend(axes.lines[len(axes.lines) - len(names) :], ["."] * len(names))
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=str(name), parse_math=False)
+    return axes

@@ -1,0 +1,169 @@
+"""Every layer's state, gates and output at every step."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrnn._checks import check_batch_axes, find_label, numbered
+from jaxrnn._layout import Layout
+from jaxrnn._masks import choose, flip_time, zero_unless
+from jaxrnn._types import Array, ArrayLike, PyTree
+from jaxrnn.analysis._steps import has_state, has_step, holds_others, run_by_step, step_of
+from jaxrnn.layers._calls import run_layer
+from jaxrnn.layers._entry import Call, begin, checked_call
+from jaxrnn.layers.base import Layer, label_of
+from jaxrnn.layers.context import Context
+from jaxrnn.stack import Reverse
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LayerTrace:
+    """One layer over time. Each array is laid out like the inputs, `[T, *batch, ...]` by default.
+
+    Attributes:
+        path: the labels that lead to the layer.
+        state: the state after each step. Through masked steps it stays as it was.
+        gates: what its step named with `ctx.record`, which is zero at masked steps.
+        output: its `ys`.
+    """
+
+    path: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    state: PyTree
+    gates: dict[str, PyTree]
+    output: PyTree
+
+    @property
+    def label(self) -> str:
+        return "/".join(self.path)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """What `trace` returns. `trace["enc/forward"]` is that layer's `LayerTrace`.
+
+    Attributes:
+        layers: each layer that holds no others, in the order in which they ran. A model that is
+            itself such a layer has the label "".
+        state: the final state, as `apply` returns it.
+        ys: the outputs, as `apply` returns them.
+        mask: booleans that mark the real steps.
+        time_axis: which axis of every array is time.
+    """
+
+    layers: tuple[LayerTrace, ...]
+    state: PyTree
+    ys: PyTree
+    mask: Array
+    time_axis: int = dataclasses.field(metadata={"static": True})
+
+    def __getitem__(self, label: str | tuple[str, ...]) -> LayerTrace:
+        return find_label(label, self.layers)
+
+
+def trace(
+    model: Layer,
+    params: PyTree,
+    xs: PyTree,
+    *,
+    state: PyTree = None,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    reset_state: PyTree = None,
+    constants: PyTree = None,
+    key: Array | None = None,
+    time_major: bool = True,
+    batch_rank: int | None = None,
+) -> Trace:
+    """Runs `model` as `apply` does, in one compiled call, and keeps each step of each layer.
+
+    The built-in cells name their gates as their equations do, after activation. Your own cell names
+    a value with `ctx.record`. A layer of your own that has state but is no `Cell` is also run one
+    step at a time, so it must not read the future.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> model, xs = rnn.Stack({"rnn": rnn.LSTM(8), "head": rnn.Dense(1)}), jnp.ones((5, 2, 3))
+        >>> found = trace(model, rnn.init(model, jax.random.key(0), xs), xs, lengths=[5, 2])
+        >>> sorted(found["rnn"].gates), found["rnn"].state.c.shape
+        (['f', 'g', 'i', 'o'], (5, 2, 8))
+    """
+    layout, call = checked_call(
+        model,
+        params,
+        xs,
+        state=state,
+        lengths=lengths,
+        mask=mask,
+        reset=reset,
+        reset_state=reset_state,
+        constants=constants,
+        key=key,
+        time_major=time_major,
+        batch_rank=batch_rank,
+    )
+    return _trace(model, layout, call)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _trace(model: Layer, layout: Layout, call: Call) -> Trace:
+    found: list[LayerTrace] = []
+
+    def watch(layer: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> PyTree:
+        if not holds_others(layer):
+            state, own = _trace_layer(layer, params, state, xs, ctx.replace(_watch=None))
+            found.append(own)
+            return state, own.output
+        first = len(found)
+        results = layer.apply(params, state, xs, ctx)
+        if isinstance(layer, Reverse) and layer._flips_inputs():
+            found[first:] = flip_time(found[first:])
+        return results
+
+    state, xs, ctx = begin(model, layout, call)
+    state, ys = run_layer(model, call.params, state, xs, ctx.replace(_watch=watch))
+    layers, ys, mask = layout.from_time_major((tuple(found), ys, layout.real_steps(ctx.mask)))
+    return Trace(layers, state, ys, mask, layout.time_axis or 0)
+
+
+def _trace_layer(
+    layer: Layer, params: PyTree, start: PyTree, xs: PyTree, ctx: Context
+) -> tuple[PyTree, LayerTrace]:
+    own_step = step_of(layer, params)
+
+    def step(state: PyTree, x: PyTree, inner: Context) -> tuple[PyTree, PyTree]:
+        gates: dict[str, PyTree] = {}
+
+        def record(path: tuple[str, ...], value: PyTree) -> None:
+            name = numbered("/".join(path[len(ctx._path) :]), gates)  # an inner cell may run twice
+            gates[name] = jax.tree.map(jnp.asarray, value)
+
+        state, y = own_step(state, x[0], inner.replace(_record=record))
+        check_batch_axes(gates, ctx.batch_shape, f"what {label_of(layer, ctx)} records as ")
+        return state, (state, gates, y)
+
+    state: Any = start
+    states, gates = start, {}
+    if has_step(layer) or has_state(start):
+        state, (states, gates, ys) = run_by_step(step, layer, params, start, xs, None, ctx)
+        states = states if ctx.mask is None else _held(start, states, ctx)
+    if not has_step(layer):
+        state, ys = layer.apply(params, start, xs, ctx)
+    return state, LayerTrace(ctx._path, states, gates, zero_unless(ctx.mask, ys))
+
+
+def _held(start: PyTree, states: PyTree, ctx: Context) -> PyTree:
+    """Fills each masked step with the state that was carried through it."""
+
+    def hold(before: PyTree, step: PyTree) -> tuple[PyTree, PyTree]:
+        state = choose(*step, before)
+        return state, state
+
+    start = jax.tree.map(lambda s, all_steps: jnp.asarray(s, all_steps.dtype), start, states)
+    return lax.scan(hold, start, (ctx.mask, states), reverse=ctx._reverse)[1]

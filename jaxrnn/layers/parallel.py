@@ -1,0 +1,258 @@
+"""Cells whose state follows a linear recurrence, so that they can run in parallel over time."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrnn._arithmetic import add_bias, per_feature, product
+from jaxrnn._checks import check_count, check_finite
+from jaxrnn._masks import zero_unless
+from jaxrnn._types import Array, DType, PyTree, Shape, at_least_float32
+from jaxrnn.layers._weighted import (
+    Param,
+    Params,
+    WeightedCell,
+    block_bias,
+    glorot,
+    product_dtype,
+    zeros,
+)
+from jaxrnn.layers.base import check_flags
+from jaxrnn.layers.context import Context
+from jaxrnn.linear import Method, by_method, check_method, in_parallel
+
+
+class _Linear(WeightedCell):
+    """`h' = a * h + b`, where `a` and `b` depend on the input alone."""
+
+    hidden_size: int
+    method: Method
+
+    def __post_init__(self) -> None:
+        check_count(self.hidden_size, "hidden_size")
+        check_flags(self)
+        check_method(self.method)
+
+    def _terms(self, params: Params, x: Array, ctx: Context) -> tuple[Array, Array]:
+        """`a` and `b`, for one step or for all."""
+        raise NotImplementedError
+
+    def _output(self, params: Params, h: Array, x: Array) -> Array:
+        return h
+
+    def initial_state(self, params: Params, x: Array, ctx: Context) -> Array:
+        return self._zero_state(params, x, ctx, self.hidden_size)
+
+    def step(self, params: Params, h: Array, x: Array, ctx: Context) -> tuple[Array, Array]:
+        a, b = self._terms(params, x, ctx)
+        h = a * h + b
+        return h, self._output(params, h, x).astype(product_dtype(params, x))
+
+    def apply(self, params: Params, state: Array, xs: Array, ctx: Context) -> tuple[Array, Array]:
+        def at_once(state: Array, xs: Array) -> tuple[Array, Array]:
+            xs = zero_unless(ctx.mask, xs)
+            state, hs = in_parallel(
+                *self._terms(params, xs, ctx),
+                state,
+                jnp.zeros_like(state) if ctx.reset_state is None else ctx.reset_state,
+                mask=ctx.mask,
+                reset=ctx.reset,
+                reverse=ctx._reverse,
+            )
+            return state, self._output(params, hs, xs).astype(product_dtype(params, xs))
+
+        by_step = functools.partial(super().apply, params, ctx=ctx)
+        # A subclass may have changed the step, and only the loop has checkpoints.
+        if type(self) not in (MinGRU, MinLSTM, LRU) or ctx.checkpoint_every is not None:
+            return by_step(state, xs)
+        return by_method(self.method, (xs.shape[0], *state.shape), by_step, at_once, state, xs)
+
+    def _can_reverse(self) -> bool:
+        return type(self).apply is _Linear.apply
+
+
+@dataclasses.dataclass(frozen=True)
+class _Minimal(_Linear):
+    hidden_size: int
+    _: dataclasses.KW_ONLY
+    bias: bool = True
+    forget_bias: float = 0.0
+    method: Method = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_finite(self.forget_bias, "forget_bias")
+
+    def _block_params(self, num_inputs: int, *biases: float) -> dict[str, Param]:
+        width = len(biases) * self.hidden_size
+        bias = {"b": Param((width,), block_bias(*biases))} if self.bias else {}
+        return {"w_x": Param((num_inputs, width), glorot)} | bias
+
+    def _blocks(self, params: Params, x: Array) -> list[Array]:
+        z = add_bias(product(x, params["w_x"], product_dtype(params, x)), params.get("b"))
+        return jnp.split(z, z.shape[-1] // self.hidden_size, axis=-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class MinGRU(_Minimal):
+    """The minimal GRU, from `[..., I]` to `[..., H]`, in its plain form.
+
+    From Feng et al. 2024, "Were RNNs All We Needed?". Its gate does not see the state:
+
+        z, n = the two column blocks of x @ w_x + b
+        h'   = (1 - sigmoid(z)) * h + sigmoid(z) * n
+
+    Its state and its output are `h'`. Its params are `w_x [I, 2H]` and `b [2H]`.
+
+    Args:
+        hidden_size: H.
+        bias: whether there is a `b`.
+        forget_bias: `init` puts its negative in the z block of `b`. The memory then starts about
+            `1 + exp(forget_bias)` steps long.
+        method: as for `linear_scan`. With `checkpoint_every`, it always runs in sequence.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> rnn.apply(MinGRU(1, bias=False), {"w_x": [[0.0, -8.0]]}, jnp.ones((3, 1)))[1].tolist()
+        [[-4.0], [-6.0], [-7.0]]
+    """
+
+    def _params(self, num_inputs: int) -> dict[str, Param]:
+        return self._block_params(num_inputs, -self.forget_bias, 0)
+
+    def _terms(self, params: Params, x: Array, ctx: Context) -> tuple[Array, Array]:
+        z, n = self._blocks(params, x)
+        z = ctx.record("z", jax.nn.sigmoid(z))
+        return 1 - z, z * ctx.record("n", n)
+
+
+@dataclasses.dataclass(frozen=True)
+class MinLSTM(_Minimal):
+    """The minimal LSTM, from `[..., I]` to `[..., H]`, in its plain form.
+
+    From Feng et al. 2024, "Were RNNs All We Needed?". Its gates do not see the state:
+
+        i, f, g = the three column blocks of x @ w_x + b
+        h'      = (sigmoid(f) * h + sigmoid(i) * g) / (sigmoid(f) + sigmoid(i))
+
+    Its state and its output are `h'`. Its params are `w_x [I, 3H]` and `b [3H]`.
+
+    Args:
+        hidden_size: H.
+        bias: whether there is a `b`.
+        forget_bias: `init` puts it in the f block of `b`, and its negative in the i block. The
+            memory then starts about `1 + exp(forget_bias)` steps long.
+        method: as for `linear_scan`. With `checkpoint_every`, it always runs in sequence.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> params = {"w_x": [[0.0, 0.0, 8.0]]}
+        >>> rnn.apply(MinLSTM(1, bias=False), params, jnp.ones((3, 1)))[1].tolist()
+        [[4.0], [6.0], [7.0]]
+    """
+
+    def _params(self, num_inputs: int) -> dict[str, Param]:
+        return self._block_params(num_inputs, -self.forget_bias, self.forget_bias, 0)
+
+    def _terms(self, params: Params, x: Array, ctx: Context) -> tuple[Array, Array]:
+        i, f, g = self._blocks(params, x)
+        # The input's share, with its terms scaled so that two shut gates give no 0 / 0.
+        shift = lax.stop_gradient(jnp.minimum(jnp.minimum(i, f), 0))
+        one, e_i, e_f = jnp.exp(shift), jnp.exp(shift - i), jnp.exp(shift - f)
+        i = ctx.record("i", (one + e_f) / (2 * one + e_f + e_i))
+        return ctx.record("f", 1 - i), i * ctx.record("g", g)
+
+
+@dataclasses.dataclass(frozen=True)
+class LRU(_Linear):
+    """The linear recurrent unit, from `[..., I]` to `[..., I]`.
+
+    From Orvieto et al. 2023, "Resurrecting Recurrent Neural Networks for Long Sequences":
+
+        lambda = exp(-exp(nu_log) + 1j * exp(theta_log))
+        h'     = lambda * h + exp(gamma_log) * (x @ (b_re + 1j * b_im))
+        y      = real(h' @ (c_re + 1j * c_im)) + d * x
+
+    Its state is `h'`, complex `[..., H]`. Its params are real: `b_re` and `b_im [I, H]`, `c_re` and
+    `c_im [H, I]`, `d [I]`, and `nu_log`, `theta_log` and `gamma_log [H]`. The eigenvalues `lambda`
+    start uniform on a ring, and `exp(gamma_log)` at `sqrt(1 - abs(lambda)**2)`, which keeps the
+    state's size. The layer is linear, so put a nonlinear one after it.
+
+    Args:
+        hidden_size: H.
+        r_min: the ring's inner radius. A unit remembers for about `1 / (1 - abs(lambda))` steps.
+        r_max: its outer radius.
+        max_phase: the largest initial angle. Smaller ones suit very long sequences.
+        method: as for `linear_scan`. With `checkpoint_every`, it always runs in sequence.
+
+    Example:
+        >>> import jaxrnn as rnn
+        >>> model, xs = LRU(8), jnp.ones((5, 2, 3))
+        >>> h, ys = rnn.apply(model, rnn.init(model, jax.random.key(0), xs), xs)
+        >>> h.shape, h.dtype.name, ys.shape
+        ((2, 8), 'complex64', (5, 2, 3))
+    """
+
+    hidden_size: int
+    _: dataclasses.KW_ONLY
+    r_min: float = 0.9
+    r_max: float = 0.999
+    max_phase: float = 2 * math.pi
+    method: Method = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in "r_min", "r_max", "max_phase":
+            check_finite(getattr(self, name), name)
+        if not (0 <= self.r_min <= self.r_max <= 1 and self.max_phase > 0):
+            raise ValueError(
+                f"LRU needs 0 <= r_min <= r_max <= 1 and max_phase > 0, but they are "
+                f"{self.r_min}, {self.r_max} and {self.max_phase}"
+            )
+
+    def _params(self, num_inputs: int) -> dict[str, Param]:
+        def normal(shape: Shape, variance: float) -> Param:
+            return Param(shape, jax.nn.initializers.normal(variance**0.5))
+
+        size = self.hidden_size
+        b, c = (
+            normal((num_inputs, size), 0.5 / max(num_inputs, 1)),
+            normal((size, num_inputs), 1 / size),
+        )
+        return {"b_re": b, "b_im": b, "c_re": c, "c_im": c, "d": normal((num_inputs,), 1)} | {
+            "nu_log": Param((size,), self._initial_nu_log),
+            "theta_log": Param((size,), self._initial_theta_log),
+            "gamma_log": Param((size,), zeros),
+        }
+
+    def _initial_nu_log(self, key: Array, shape: Shape, dtype: DType) -> Array:
+        squared_radius = jax.random.uniform(key, shape, dtype, self.r_min**2, self.r_max**2)
+        return jnp.log(-jnp.log(jnp.clip(squared_radius, 1e-30, 1 - 1e-7)) / 2)
+
+    def _initial_theta_log(self, key: Array, shape: Shape, dtype: DType) -> Array:
+        return jnp.log(float(self.max_phase) * (1 - jax.random.uniform(key, shape, dtype)))
+
+    def init(self, key: Array, x: PyTree, ctx: Context) -> Params:
+        params = super().init(key, x, ctx)
+        nu = jnp.exp(params["nu_log"].astype(at_least_float32(ctx.dtype)))
+        return params | {"gamma_log": (jnp.log(-jnp.expm1(-2 * nu)) / 2).astype(ctx.dtype)}
+
+    def initial_state(self, params: Params, x: Array, ctx: Context) -> Array:
+        real = super().initial_state(params, x, ctx)
+        return lax.complex(real, real)
+
+    def _terms(self, params: Params, x: Array, ctx: Context) -> tuple[Array, Array]:
+        re, im = (product(x, params[b], product_dtype(params, x)) for b in ("b_re", "b_im"))
+        nu, theta, gamma = (
+            jnp.exp(per_feature(params[name], re)) for name in ("nu_log", "theta_log", "gamma_log")
+        )
+        return jnp.exp(lax.complex(-nu, theta)), lax.complex(gamma * re, gamma * im)
+
+    def _output(self, params: Params, h: Array, x: Array) -> Array:
+        dtype = product_dtype(params, x)
+        y = product(h.real, params["c_re"], dtype) - product(h.imag, params["c_im"], dtype)
+        return y + per_feature(params["d"], y) * x.astype(y.dtype)

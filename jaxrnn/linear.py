@@ -1,0 +1,179 @@
+"""The linear recurrence `h[t] = a[t] * h[t-1] + b[t]`, step by step or in parallel over time."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrnn import _layout
+from jaxrnn._checks import as_array, check_shape
+from jaxrnn._masks import choose, flip_time, resets_going_back, zero_unless
+from jaxrnn._types import Array, ArrayLike, PyTree, at_least_float32, blank_step, common_dtype
+from jaxrnn.scan import run_steps
+
+Method = Literal["parallel", "sequential"] | None
+
+# On an accelerator, shorter sequences do not repay the extra passes, and wider steps fill it alone.
+_MIN_PARALLEL_STEPS, _MAX_PARALLEL_WIDTH = 32, 2**20
+
+
+def linear_scan(
+    a: ArrayLike,
+    b: ArrayLike,
+    state: ArrayLike | None = None,
+    *,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    reset_state: ArrayLike | None = None,
+    reverse: bool = False,
+    time_major: bool = True,
+    method: Method = None,
+) -> tuple[Array, Array]:
+    """Solves a linear recurrence, real or complex, element by element. With `h[-1] = state`:
+
+        h[t] = a[t] * h[t-1] + b[t],    for t = 0, ..., T-1
+
+    `lengths`, `mask`, `reset`, `reset_state`, `reverse` and `time_major` are as in `time_loop`.
+
+    Args:
+        a: shaped like `b`; or like its last axes, for factors that all steps and rows share.
+        b: `[T, *batch, ...]`.
+        state: `[*batch, ...]`. By default it is `reset_state`, which is zero by default.
+        method: "sequential" is a `time_loop`. "parallel" is `lax.associative_scan`, which takes
+            `log T` rounds and more memory; it multiplies the factors of many steps together, so it
+            overflows if their product does. By default a CPU goes in sequence, and an accelerator
+            in parallel unless the sequence is short or the batch is huge.
+
+    Returns:
+        The final state, which is at least float32, and all of `h`, shaped like `b`.
+
+    Example:
+        >>> linear_scan([-1.0], jnp.ones((3, 1)), state=[5.0])[1].tolist()
+        [[-4.0], [5.0], [-4.0]]
+    """
+    check_method(method)
+    a, b = (jnp.asarray(as_array(value, name)) for value, name in ((a, "a"), (b, "b")))
+    marks = _layout.as_marks(lengths, mask, reset)
+    batch_rank = _layout.marked_batch_rank(marks, has_time=True)
+    if batch_rank is None:
+        batch_rank = 0 if time_major else max(b.ndim - 2, 0)
+    if b.ndim == 0:
+        raise ValueError("b must have a time axis, but is a scalar")
+    layout = _layout.find_layout(b, marks, batch_rank, 0 if time_major else batch_rank, name="b")
+    features = b.shape[1 + batch_rank :]
+    if a.shape not in (b.shape, features[len(features) - a.ndim :]):
+        raise ValueError(
+            f"a must have the shape of b, {b.shape}, or of its last axes, up to {features}, "
+            f"but has shape {a.shape}"
+        )
+    given = {"state": state, "reset_state": reset_state}
+    states = {k: jnp.asarray(as_array(s, k)) for k, s in given.items() if s is not None}
+    for name, value in states.items():
+        check_shape(value, (*layout.batch_shape, *features), name)
+    return _linear_scan(layout, bool(reverse), method, a, b, states, marks)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _linear_scan(
+    layout: _layout.Layout,
+    reverse: bool,
+    method: Method,
+    a: Array,
+    b: Array,
+    states: dict[str, Array],
+    marks: _layout.Marks,
+) -> tuple[Array, Array]:
+    dtype = common_dtype(a, b, *(s for s in states.values() if jnp.iscomplexobj(s)))
+    dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.float32
+    wide = at_least_float32(common_dtype(jnp.zeros((), dtype), *states.values()))
+    is_shared = a.ndim < b.ndim
+    a, b = (
+        (a if is_shared else layout.to_time_major(a)).astype(wide),
+        layout.to_time_major(b).astype(wide),
+    )
+    restart = states.get("reset_state", blank_step(b)).astype(wide)
+    mask, reset = layout.mask_and_reset(marks)
+    if reverse and reset is not None:
+        reset = resets_going_back(reset, mask)
+    options: dict[str, Any] = {"mask": mask, "reset": reset, "reverse": reverse}
+
+    def step(h: Array, x: list[Array], _: None) -> tuple[Array, Array]:
+        h = (jnp.broadcast_to(a, h.shape) if is_shared else x[1]) * h + x[0]
+        return h, h
+
+    def in_sequence(state: Array) -> tuple[Array, Array]:
+        xs, settings = [b] if is_shared else [b, a], {"checkpoint_every": None, "unroll": None}
+        return run_steps(
+            step, state, xs, num_steps=len(b), reset_state=restart, **options, **settings
+        )
+
+    state, hs = by_method(
+        method,
+        b.shape,
+        in_sequence,
+        lambda state: in_parallel(a, b, state, restart, **options),
+        states.get("state", restart).astype(wide),
+    )
+    return state, layout.from_time_major(hs.astype(dtype))
+
+
+def check_method(method: Any) -> None:
+    if method not in (None, "parallel", "sequential"):
+        raise ValueError(f"method must be 'parallel', 'sequential' or None, but is {method!r}")
+
+
+def by_method(
+    method: Method,
+    shape: tuple[int, ...],
+    sequential: Callable[..., PyTree],
+    parallel: Callable[..., PyTree],
+    *arguments: PyTree,
+) -> PyTree:
+    """Calls one of two equal functions. `shape` is that of all the states, `[T, ...]`."""
+    if any(map(jax.export.is_symbolic_dim, shape[:1] if method else shape)) or not shape[0]:
+        return sequential(*arguments)
+    if method is not None:
+        return (parallel if method == "parallel" else sequential)(*arguments)
+    if shape[0] < _MIN_PARALLEL_STEPS or math.prod(shape[1:]) > _MAX_PARALLEL_WIDTH:
+        return sequential(*arguments)
+    return lax.platform_dependent(*arguments, cpu=sequential, default=parallel)
+
+
+def in_parallel(
+    a: Array,
+    b: Array,
+    state: Array,
+    restart: Array,
+    *,
+    mask: Array | None,
+    reset: Array | None,
+    reverse: bool,
+) -> tuple[Array, Array]:
+    """As `run_steps` would do it: time-major, with `reset` marking restarts in the run's order."""
+    a = lax.broadcast_to_rank(a, b.ndim)
+    if mask is not None or reset is not None:
+        a = jnp.broadcast_to(a, b.shape)
+    if mask is not None:  # a masked step is the identity
+        a, b = choose(mask, a, jnp.ones_like(a)), zero_unless(mask, b)
+    a = jnp.broadcast_to(a, (len(b), *a.shape[1:]))
+    if reverse:
+        a, b, reset = flip_time((a, b, reset))
+    if reset is not None:
+        state = zero_unless(~reset[0], state)
+        b = b + a * zero_unless(reset, jnp.broadcast_to(restart, b.shape))
+    b = jnp.concatenate([b[:1] + a[:1] * state[None], b[1:]])
+
+    def in_turn(early: PyTree, late: PyTree) -> PyTree:
+        """Two runs of steps as one. A reset drops the earlier by a select, which stops NaN."""
+        (a_late, b_late, restarts), restarted = late, early[2]
+        a_early, b_early = early[:2] if restarts is None else zero_unless(~restarts, early[:2])
+        either = None if restarts is None else restarts | restarted
+        return a_late * a_early, a_late * b_early + b_late, either
+
+    hs = lax.associative_scan(in_turn, (a, b, reset))[1]
+    return hs[-1], zero_unless(mask, flip_time(hs) if reverse else hs)
