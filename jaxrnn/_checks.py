@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxrnn._types import Array, PyTree, Shape, is_inexact
 
@@ -115,6 +116,14 @@ def check_rate(value: Any, name: str, *, allow_one: bool = False) -> None:
 def check_finite(value: Any, name: str) -> None:
     if not (isinstance(value, numbers.Real) and math.isfinite(value)):
         raise ValueError(f"{name} must be a finite number, but is {value!r}")
+
+
+def as_optimizer(optimizer: Any) -> optax.GradientTransformation:
+    if isinstance(optimizer, optax.MultiSteps):
+        return optimizer.gradient_transformation()
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise ValueError(f"optimizer must be one from optax, but is {optimizer!r}")
+    return optimizer
 
 
 def check_shape(array: Any, expected: Shape, name: str, meaning: str = "") -> None:

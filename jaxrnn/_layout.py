@@ -10,6 +10,11 @@ import numpy as np
 from jaxrnn._checks import as_array, check_count, is_traced, name_at
 from jaxrnn._types import Array, PyTree, Shape, is_inexact
 
+HOW_BATCH_AXES_ARE_FOUND = (
+    "They come from batch_rank, or else the shape of lengths, mask and reset; without those, "
+    "the float input of lowest rank is taken to have one feature axis."
+)
+
 
 class Marks(NamedTuple):
     """The arguments that say which steps are real and which start a sequence. Any may be None."""

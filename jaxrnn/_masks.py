@@ -1,7 +1,10 @@
 """Operations on time-major masks, and on pytrees whose leaves start with a mask's axes."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxrnn._checks import is_key
@@ -77,6 +80,19 @@ def at_last_real_step(ys: PyTree, mask: Array | None) -> PyTree:
     steps = jnp.expand_dims(jnp.arange(mask.shape[0]), range(1, mask.ndim))
     is_last = steps == jnp.max(jnp.where(mask, steps, -1), axis=0, keepdims=True, initial=-1)
     return jax.tree.map(lambda y: y.sum(axis=0, dtype=y.dtype), zero_unless(is_last, ys))
+
+
+def where_features_end(xs: PyTree, mask: Array | None, at_start: Any) -> PyTree:
+    """Each row at its last real step, or at its first for the features whose `at_start` is 1."""
+
+    def mix(first: Array, last: Array) -> Array:
+        if not np.any(at_start) or np.shape(at_start) not in ((), last.shape[-1:]):
+            return last
+        share = jnp.broadcast_to(jnp.asarray(at_start, first.dtype), first.shape)
+        return share * first + (1 - share) * last
+
+    first = at_last_real_step(flip_time(xs), flip_time(mask))
+    return jax.tree.map(mix, first, at_last_real_step(xs, mask))
 
 
 def flip_time(tree: PyTree) -> PyTree:

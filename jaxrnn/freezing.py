@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import jax
 import optax
 
+from jaxrnn._checks import as_optimizer
 from jaxrnn._types import PyTree
 
 Path = tuple[str, ...]
@@ -19,7 +20,7 @@ def freeze(
     and their gradients count towards no norm that `optimizer` clips by.
 
     Args:
-        optimizer: any optax transformation.
+        optimizer: an optax transformation, but not one that calls the loss, as a line search does.
         labels: places in the params, such as "enc", "enc/forward" or "head/b". Where a label itself
             holds a slash, a tuple such as `("enc", "forward")` is unambiguous. One that is not in
             the params raises `ValueError` from the result's `init`.
@@ -31,8 +32,7 @@ def freeze(
         >>> jax.tree.map(float, optax.apply_updates(params, updates))
         {'enc': {'w': 1.0}, 'head': {'w': 0.5}}
     """
-    if not isinstance(optimizer, optax.GradientTransformation):
-        raise ValueError(f"optimizer must be one from optax, but is {optimizer!r}")
+    optimizer = as_optimizer(optimizer)
     for label in labels:
         parts = label if isinstance(label, tuple) and label else (label,)
         if not all(isinstance(part, str) for part in parts):

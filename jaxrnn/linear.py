@@ -96,7 +96,7 @@ def _linear_scan(
         (a if is_shared else layout.to_time_major(a)).astype(wide),
         layout.to_time_major(b).astype(wide),
     )
-    restart = states.get("reset_state", blank_step(b)).astype(wide)
+    restart = states["reset_state"].astype(wide) if "reset_state" in states else blank_step(b)
     mask, reset = layout.mask_and_reset(marks)
     if reverse and reset is not None:
         reset = resets_going_back(reset, mask)
@@ -107,10 +107,8 @@ def _linear_scan(
         return h, h
 
     def in_sequence(state: Array) -> tuple[Array, Array]:
-        xs, settings = [b] if is_shared else [b, a], {"checkpoint_every": None, "unroll": None}
-        return run_steps(
-            step, state, xs, num_steps=len(b), reset_state=restart, **options, **settings
-        )
+        xs = [b] if is_shared else [b, a]
+        return run_steps(step, state, xs, num_steps=b.shape[0], reset_state=restart, **options)
 
     state, hs = by_method(
         method,

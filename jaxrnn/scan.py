@@ -140,8 +140,8 @@ def run_steps(
     reset: Array | None,
     reset_state: PyTree,
     reverse: bool = False,
-    checkpoint_every: int | None,
-    unroll: int | None,
+    checkpoint_every: int | None = None,
+    unroll: int | None = None,
     name: str = "step",
 ) -> tuple[PyTree, PyTree]:
     """`time_loop` on checked, time-major arguments. `reset` marks restarts in the order of the run.

@@ -10,7 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn._checks import as_array, describe
-from jaxrnn._masks import as_sequence, at_last_real_step, flip_time, only_step, resets_going_back
+from jaxrnn._masks import (
+    as_sequence,
+    flip_time,
+    only_step,
+    resets_going_back,
+    where_features_end,
+)
 from jaxrnn._types import Array, ArrayLike, PyTree, promoted_dtype
 from jaxrnn.layers._calls import (
     Part,
@@ -263,15 +269,9 @@ class Residual(Wrapper):
 
     def _ending(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
         y, at_start = end_layer(self.layer, params, state, xs, ctx)
-        last = at_last_real_step(xs, ctx.mask)
-        first = at_last_real_step(flip_time(xs), flip_time(ctx.mask))
-        self._check(as_sequence(last), as_sequence(y), ctx)
-
-        def where_it_ends(first: Array, last: Array) -> Array:
-            share = jnp.broadcast_to(jnp.asarray(at_start, first.dtype), first.shape)
-            return share * first + (1 - share) * last
-
-        return Ending(_combine(operator.add, _combine(where_it_ends, first, last), y), at_start)
+        x = where_features_end(xs, ctx.mask, at_start)
+        self._check(as_sequence(x), as_sequence(y), ctx)
+        return Ending(_combine(operator.add, x, y), at_start)
 
 
 class SideBySide(Layer):

@@ -38,6 +38,7 @@ ODD_VALUES = [
     ),
     *("LSTM", "BF16", "F8_E4M3", "F4", "os.system", "x" + "[]" * 10**4, [], {}, [[]], [0] * 70),
     *([2**40, 0], [2**62, 0, 2**62], {"float": "inf"}, {"object": "cube"}, {"jax": "jax.nn.relu"}),
+    *({"class": "cube", "member": "a"}, {"instance": "Leaky"}),
     *({"class": "cube", "settings": {}}, {"tensor": "params/b"}, {"dict": [[0, 0], ["a", 0]]}),
 ]
 

@@ -50,6 +50,12 @@ def test_nested_labels(label):
     assert_close(found, expected)
 
 
+def test_accumulated_gradients():
+    params = random_params(MODEL, XS)
+    found, _ = trained(rnn.freeze(optax.MultiSteps(optax.sgd(2.0), 2), "enc"), params, params)
+    assert_close(found, params | {"encore": jax.tree.map(jnp.negative, params["encore"])})
+
+
 def test_labels_with_slashes():
     params = {"a/b": {"w": jnp.ones(1)}, "a": {"b": {"w": jnp.ones(1)}}, "c/d": {"w": jnp.ones(1)}}
     found, _ = trained(rnn.freeze(optax.sgd(1.0), ("a/b",), "c/d"), params, params)

@@ -121,6 +121,23 @@ def test_last_output_reads_each_branch_where_it_ends():
     assert_zero(found[0][2])
 
 
+@pytest.mark.parametrize("layer", [rnn.Reverse(rnn.GRU(4)), rnn.Bidirectional(rnn.GRU(2))])
+def test_last_output_of_a_skip_connection_is_that_of_a_residual(layer):
+    model = rnn.Graph({"rnn": (layer, "input"), "sum": (Add(), "rnn", "input")}, "sum")
+    params = random_params(model, XS)
+    expected = rnn.last_output(rnn.Residual(layer), params["rnn"], XS, lengths=LENGTHS)
+    assert_close(rnn.last_output(model, params, XS, lengths=LENGTHS), expected)
+
+
+def test_a_float_without_features_needs_the_batch_axes_to_be_given():
+    model = rnn.Graph({"a": (rnn.GRU(3), "x"), "b": (rnn.graph.Multiply(), "a", "w")}, "b")
+    xs = {"x": XS, "w": normal(5, 3)}
+    with pytest.raises(ValueError, match=r"batch_rank.*input of lowest rank"):
+        rnn.init(model, KEY, xs)
+    params = random_params(model, xs, batch_rank=1)
+    assert_close(run(model, params, xs), run(rnn.GRU(3), params["a"], XS) * xs["w"][..., None])
+
+
 def test_a_long_chain_needs_no_recursion():
     nodes = {str(i): (Add(), str(i - 1) if i else "input") for i in reversed(range(5000))}
     assert rnn.Graph(nodes, "4999").output == "4999"

@@ -163,6 +163,7 @@ def test_half_precision_is_summed_in_float32():
         (graph.Gather, [floats(3, 3), ids(3, 3)], "as many feature axes"),
         (graph.Scatter, [floats(3), ids(3, 2), floats(1)], "updates must have the shape"),
         (lambda: graph.Scatter(mode="max"), [], "mode must be"),
+        (lambda: graph.Function(lambda x: x[:, 0]), [floats(2)], "Function cannot run"),
         (graph.Select, [floats(3)], "condition, if_true, if_false"),
         (lambda: graph.Function(jnp.dot), [floats(2), floats(3)], "Function cannot run"),
     ],

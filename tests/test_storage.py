@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import enum
+import functools
 import json
 import os
 import pathlib
@@ -116,6 +118,22 @@ def test_own_things_with_one_name_or_a_built_in_name_stay_apart(path):
     model = rnn.Stack([GRU(2, activation=first), rnn.GRU(2, activation=second), plain])
     custom = {"GRU": GRU, "<lambda>": first, "<lambda> 2": second, "Plain": plain}
     round_trip(path, model, random_params(model, XS), custom=custom)
+
+
+def test_a_class_cannot_stand_in_for_an_instance_nor_one_lambda_for_another(path):
+    mode, leaky = enum.StrEnum("Mode", "UP DOWN"), functools.partial(jax.nn.leaky_relu)
+    model = rnn.Stack([Leaky(mode.DOWN), rnn.graph.Function(leaky)])
+    found = round_trip(path, model, {}, custom=iter([Leaky, mode, leaky]))
+    assert found.layers[0][1].rates is mode.DOWN
+    for custom, cause in [
+        ([Leaky, mode], "'partial': <the instance that was saved>"),
+        ([Leaky, mode, functools.partial], "must be the instance that was saved"),
+        ([lambda: 1, lambda: 2], "two things named '<lambda>'"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            rnn.load(path, custom=custom)
+    with pytest.raises(ValueError, match=r"save takes \(path, model, params\)"):
+        rnn.save(model, {}, path)
 
 
 def edited(path, tensors=None, **metadata):

@@ -128,7 +128,12 @@ def _gradient_flow(model: Layer, layout: Layout, call: Call, at: Array | None) -
         ys = run_layer(model, call.params, state, inputs, ctx.replace(_watch=nudger.watch))[1]
         return zero_unless(steps == at, flatten_rows(ys, 1 + batch_rank)).sum(axis=0)
 
-    shapes = jax.eval_shape(lambda: (output(nudges := {}), nudges)[1])
+    def needed_nudges() -> Nudges:
+        nudges: Nudges = {}
+        output(nudges)
+        return nudges
+
+    shapes = jax.eval_shape(needed_nudges)
     y, pull = jax.vjp(output, jax.tree.map(jnp.zeros_like, shapes))
 
     def add_feature(norms: Any, feature: Array) -> tuple[Any, None]:
@@ -193,7 +198,7 @@ class _Nudger:
 def _plus(tree: PyTree, nudges: list[Array | None]) -> PyTree:
     leaves, structure = jax.tree.flatten(tree)
     pairs = zip(leaves, nudges, strict=True)
-    return structure.unflatten(x if nudge is None else x + nudge for x, nudge in pairs)
+    return jax.tree.unflatten(structure, [x if nudge is None else x + nudge for x, nudge in pairs])
 
 
 def _norm(vectors: Array) -> Array:

@@ -39,17 +39,18 @@ def plot_gates(
         labels = [own.label for own in recurrent]
         raise ValueError(f"layer must be one with gates or state, {labels}, but is {layer!r}")
     batch_shape = np.delete(trace.mask.shape, trace.time_axis).tolist()
-    index = (row,) * len(batch_shape) if isinstance(row, int) else row
+    index = (row,) * len(batch_shape) if not isinstance(row, tuple) else row
     if len(index) != len(batch_shape) or not all(
         -n <= i < n for i, n in zip(index, batch_shape, strict=True)
     ):
         raise ValueError(f"row must be an index into the batch axes {batch_shape}, but is {row!r}")
 
     def by_step(array: Any) -> np.ndarray:
-        values = np.moveaxis(np.asarray(array), trace.time_axis, 0)[:, *index]
+        values = np.moveaxis(np.asarray(array), trace.time_axis, len(index))[index]
         return values.reshape(len(values), -1).T
 
-    panels, is_masked = {}, ~by_step(trace.mask)
+    panels: dict[str, np.ndarray] = {}
+    is_masked = ~by_step(trace.mask)
     for name, tree in [*chosen[0].gates.items(), ("state", chosen[0].state)]:
         for path, array in jax.tree.leaves_with_path(tree):
             if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):

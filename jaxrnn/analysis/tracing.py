@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -148,8 +147,8 @@ def _trace_layer(
         check_batch_axes(gates, ctx.batch_shape, f"what {label_of(layer, ctx)} records as ")
         return state, (state, gates, y)
 
-    state: Any = start
-    states, gates = start, {}
+    state = states = start
+    gates: dict[str, PyTree] = {}
     if has_step(layer) or has_state(start):
         state, (states, gates, ys) = run_by_step(step, layer, params, start, xs, None, ctx)
         states = states if ctx.mask is None else _held(start, states, ctx)
@@ -162,7 +161,8 @@ def _held(start: PyTree, states: PyTree, ctx: Context) -> PyTree:
     """Fills each masked step with the state that was carried through it."""
 
     def hold(before: PyTree, step: PyTree) -> tuple[PyTree, PyTree]:
-        state = choose(*step, before)
+        is_real, after = step
+        state = choose(is_real, after, before)
         return state, state
 
     start = jax.tree.map(lambda s, all_steps: jnp.asarray(s, all_steps.dtype), start, states)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxrnn._checks import describe
+from jaxrnn._layout import HOW_BATCH_AXES_ARE_FOUND
 from jaxrnn._masks import as_sequence, at_last_real_step, choose, postpone_resets
 from jaxrnn._types import Array, PyTree, common_dtype, distribute_like, result_types
 from jaxrnn.graph.nodes import Identity
@@ -122,7 +123,8 @@ class Conditional(SideBySide):
             shapes = jax.tree.map(lambda x: ctx._layout.shape_of(x.shape[1:]), xs[0])
             raise ValueError(
                 f"{label_of(self, ctx)} needs a predicate with one value per row and step, "
-                f"{ctx._layout.shape_of(ctx.batch_shape)}, but it has shape {shapes}"
+                f"{ctx._layout.shape_of(ctx.batch_shape)}, but it has shape {shapes}. "
+                f"Those are time and the batch axes. {HOW_BATCH_AXES_ARE_FOUND}"
             )
         return xs[0].reshape(shape).astype(bool)
 

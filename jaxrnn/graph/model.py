@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from jaxrnn._masks import at_last_real_step, zero_unless
+from jaxrnn._masks import where_features_end, zero_unless
 from jaxrnn._types import Array, PyTree
 from jaxrnn.graph._wiring import (
     Sources,
@@ -185,29 +185,40 @@ class Graph(Layer):
 
     def _ending(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
         sequences = self._run(params, state, xs, ctx)[1]  # XLA drops those that no ending needs
-        ends = at_last_real_step(sequences, ctx.mask)
-        at_start: dict[str | None, Any] = {}  # of each node that has state, or follows one
+        endings: dict[str | None, Ending] = {}  # of each node that has state, or follows one
 
-        def joined(sources: tuple[Source, ...]) -> Any:
-            shares = [at_start[source.label] for source in sources if source.label in at_start]
-            if len(sources) == 1 and shares and sources[0].text == sources[0].label:
-                return shares[0]
-            return float(np.mean([np.mean(share) for share in shares] or 0.0))
+        def ending_of(sources: Sources, wired: tuple[Source, ...], is_in_place: bool) -> Ending:
+            """What has no ending of its own is read where the features that it meets do end."""
+            shares = [endings[s.label].at_start for s in wired if s.label in endings]
+            is_whole = all(s.text == s.label for s in wired if s.label in endings)
+            at_start: Any = float(np.mean([np.mean(share) for share in shares] or 0.0))
+            if (
+                is_in_place
+                and is_whole
+                and shares
+                and all(np.array_equal(s, shares[0]) for s in shares)
+            ):
+                at_start = shares[0]
+
+            def read(text: str) -> PyTree:
+                if (label := split_source(text, self.nodes)[0]) in endings:
+                    return look_up(text, {str(label): endings[label].y})
+                return where_features_end(
+                    look_up(text, sequences), ctx.mask, at_start * is_in_place
+                )
+
+            return Ending(map_sources(read, sources), at_start)
 
         for part in self._parts(params, ctx):
             label, layer, own, inner = part
-            sources = self._wired.nodes[label].sources
+            wired = self._wired.nodes[label].sources
             if jax.tree.leaves(state[label]):
-                ending = end_layer(
-                    layer, own, state[label], self._read_for(label, sequences), inner
-                )
-            elif any(source.label in at_start for source in sources):
-                ending = Ending(self._read_for(label, ends), joined(sources))
-                ending = run_on_ending(part, state[label], ending)
-            else:
-                continue
-            ends[label], at_start[label] = ending
-        return Ending(self._read(self.output, ends), joined(self._wired.outputs))
+                inputs = self._read_for(label, sequences)
+                endings[label] = end_layer(layer, own, state[label], inputs, inner)
+            elif any(source.label in endings for source in wired):
+                ending = ending_of(sources_of(self.nodes[label]), wired, layer._keeps_shape)
+                endings[label] = run_on_ending(part, state[label], ending)
+        return ending_of(self.output, self._wired.outputs, isinstance(self.output, str))
 
 
 def _named(xs: PyTree) -> dict[str, PyTree]:

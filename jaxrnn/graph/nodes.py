@@ -36,10 +36,11 @@ class _OnFeatures(Layer):
         sources = self._sources_in(xs, ctx)
         try:
             return state, compute(*shard_rows_alike(sources, num_axes))
-        except (TypeError, ValueError) as error:  # JAX raises either for shapes that do not fit
+        except (IndexError, TypeError, ValueError) as error:  # JAX's, for shapes that do not fit
             shapes = jax.tree.map(lambda x: x.shape[num_axes:], xs)
             raise ValueError(
-                f"{label_of(self, ctx)} cannot run on features of shape {shapes}: {error}"
+                f"{label_of(self, ctx)} cannot run on features of shape {shapes}, "
+                f"after the batch axes {ctx.batch_shape}: {error}"
             ) from error
 
     def _sources_in(self, xs: PyTree, ctx: Context) -> tuple[Any, ...]:
@@ -143,6 +144,7 @@ class Add(_OnFeatures):
     """
 
     _sources = None
+    _keeps_shape: ClassVar[bool] = True
 
     def _compute(self, *xs: Array) -> Array:
         return _reduce(operator.add, xs)
@@ -159,6 +161,7 @@ class Multiply(_OnFeatures):
     """
 
     _sources = None
+    _keeps_shape: ClassVar[bool] = True
 
     def _compute(self, *xs: Array) -> Array:
         return _reduce(operator.mul, xs)

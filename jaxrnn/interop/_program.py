@@ -179,13 +179,18 @@ def _sections(split: graph.Split, width: int | None, name: str) -> tuple[int, ..
 
 
 def _input_names(model: Layer) -> list[str]:
-    while isinstance(model, Stack | Reverse | Residual):
-        model = model.layers[0][1] if isinstance(model, Stack) else model.layer
-    if not isinstance(model, graph.Graph):
+    if (wiring := model._wiring()) is None:
         return ["input"]
-    wiring = model._wiring()
+    if isinstance(model, Reverse | Residual):
+        return _input_names(model.layer)
+    readers = [node for node in wiring.nodes.values() if node.sources[0].label is None]
+    if not isinstance(model, graph.Graph):
+        return list(dict.fromkeys(name for node in readers for name in _input_names(node.layer)))
     sources = [*(s for node in wiring.nodes.values() for s in node.sources), *wiring.outputs]
-    return list(dict.fromkeys(source.text for source in sources if source.label is None))
+    names = list(dict.fromkeys(source.text for source in sources if source.label is None))
+    if nested := [name for name in names if name.endswith("]")]:
+        raise ValueError(f"an export takes one array for each input, but the graph reads {nested}")
+    return names
 
 
 def require_settings(step: Step, target: str, **settings: tuple[Any, ...]) -> None:

@@ -72,6 +72,11 @@ def _convert(module: Any, params: Any, where: str, as_direction: bool = False) -
     if kind == "Bidirectional":
         if module.forward_rnn is module.backward_rnn:
             raise ValueError(f"{where} shares its weights between the directions, as ours cannot")
+        if params is not None and not {"forward_rnn", "backward_rnn"} <= set(params):
+            raise ValueError(
+                f"the params of {where} have {list(params)}. If its cells were made in a parent "
+                "module, give {'forward_rnn': <one cell's params>, 'backward_rnn': <the other's>}"
+            )
         directions = [inner(f"{way}_rnn", as_direction=True) for way in ("forward", "backward")]
         return both_ways(directions, _merge(module.merge_fn, where))
     if kind != "RNN":
@@ -130,6 +135,8 @@ def _dense(
 ) -> tuple[np.ndarray, np.ndarray]:
     if params is None:
         linear = getattr(module, "if_" if name == "if" else name)
+        if type(linear) is not require("flax.nnx").Linear:
+            raise ValueError(f"{where}.{name} must be a Linear, but is a {type(linear).__name__}")
         kernel, bias = linear.kernel[...], linear.bias[...] if linear.use_bias else None
     elif "kernel" in params.get(name, ()):
         kernel, bias = params[name]["kernel"], params[name].get("bias")

@@ -35,14 +35,22 @@ def from_haiku(params: Mapping[str, Any], *, name: str | None = None) -> tuple[L
         parent = path.removesuffix("/linear")
         if set(own) == {"w_i", "w_h", "b"}:
             networks[path] = functools.partial(_gru, own, path)
-        elif parent != path and (parent == name or "lstm" in parent.rpartition("/")[2].lower()):
+        elif parent != path and (parent == name or _looks_like_lstm(params, parent)):
             networks[parent] = functools.partial(_lstm, params, parent)
     return finished(pick(networks, name, f"the modules are {list(params)}"))
 
 
+def _inside(params: Mapping[str, Any], path: str) -> list[str]:
+    return [other for other in params if other.startswith(f"{path}/")]
+
+
+def _looks_like_lstm(params: Mapping[str, Any], path: str) -> bool:
+    return "lstm" in path.rpartition("/")[2].lower() and len(_inside(params, path)) == 1
+
+
 def _lstm(params: Mapping[str, Any], path: str) -> Converted:
     own = params[f"{path}/linear"]
-    inner = [other for other in params if other.startswith(f"{path}/")]
+    inner = _inside(params, path)
     if len(inner) > 1 or set(own) != {"w", "b"}:
         raise ValueError(f"{path!r} is no hk.LSTM, which has only 'w' and 'b': it holds {inner}")
     return joint_lstm(1.0, own["w"], own["b"], f"{path}/linear/w", f"{path}/linear/b")

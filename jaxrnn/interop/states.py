@@ -45,8 +45,6 @@ def state_from(framework: str, model: Layer, state: Any) -> PyTree:
     places = _places(framework, model)
     rank = 2 if framework in _ALONE else 4 if framework == "mlcompute" else 3
     arrays = [to_numpy(leaf, "state") for leaf in _leaves(state, rank)]
-    if framework == "torch" and len(places) == 1 and all(a.ndim < 3 for a in arrays):
-        framework = "torch_cell"
     groups = _groups(framework, places)
     if len(arrays) != (count := sum(len(state_sizes(group[0].cell)) for group in groups)):
         raise ValueError(
@@ -133,6 +131,11 @@ def _by_cell(framework: str, array: np.ndarray, group: list[Place], size: int) -
         raise ValueError(
             f"the {framework} state of {group[0].name} must have shape "
             f"[{', '.join(map(str, axes))}], but has shape {given}"
+            + (
+                ". For the state of a cell, name the framework 'torch_cell'"
+                if framework == "torch"
+                else ""
+            )
         )
     return array.reshape(len(group), *array.shape[len(leading) :])
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrnn._checks import check_shape, describe
+from jaxrnn._layout import HOW_BATCH_AXES_ARE_FOUND
 from jaxrnn._types import Array, DType, PyTree, Shape, at_least_float32, promoted_dtype
 from jaxrnn.layers.base import Cell, Layer, label_of
 from jaxrnn.layers.context import Context, key_for
@@ -97,7 +98,7 @@ class WeightedCell(Weighted, Cell):
         if x.ndim > len(ctx.batch_shape) + 1:
             raise ValueError(
                 f"{label_of(self, ctx)} takes one feature axis, but {input_shape(x, ctx)} and the "
-                f"batch axes are {ctx.batch_shape}: check the shape of lengths, mask and reset"
+                f"batch axes are {ctx.batch_shape}. {HOW_BATCH_AXES_ARE_FOUND}"
             )
         dtype = at_least_float32(product_dtype(params, x))
         return jnp.zeros_like(x, dtype, (*x.shape[:-1], size))

@@ -1,6 +1,7 @@
 """Turns a model and its params into JSON values, and the arrays that those name."""
 
 import dataclasses
+import enum
 import math
 import numbers
 from collections.abc import Mapping
@@ -28,6 +29,8 @@ class Describer:
         self._names: dict[int, str] = {}  # of the user's own things, by identity
 
     def setting(self, value: Any) -> Any:
+        if isinstance(value, enum.Enum):
+            return {"class": self._name(type(value)), "member": value.name}
         if value is None or isinstance(value, bool | np.bool_):
             return None if value is None else bool(value)
         if type(value) in (str, int) or isinstance(value, np.str_ | np.integer):
@@ -43,7 +46,7 @@ class Describer:
         is_ours = LAYERS.get(type(value).__name__) is type(value)
         fields = _fields(value)
         if fields is None or not (is_ours or _is_rebuilt_from(fields, value)):
-            return {"object": self._name(value)}
+            return {"object" if hasattr(value, "__name__") else "instance": self._name(value)}
         kind = {"layer": type(value).__name__} if is_ours else {"class": self._name(type(value))}
         return kind | {"settings": {name: self.setting(v) for name, v in fields.items()}}
 

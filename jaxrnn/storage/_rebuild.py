@@ -25,10 +25,14 @@ def parts(descriptions: list[Any]) -> Iterator[dict[str, Any]]:
 
 
 def check_custom(descriptions: list[Any], custom: Mapping[str, Any]) -> None:
-    names = (part.get("class", part.get("object")) for part in parts(descriptions))
-    missing = list(dict.fromkeys(n for n in names if isinstance(n, str) and n not in custom))
+    missing = {}
+    for part in parts(descriptions):
+        for kind in "class", "object", "instance":
+            if isinstance(name := part.get(kind), str) and name not in custom:
+                is_plain = kind != "instance" and name.isidentifier()
+                missing[name] = name if is_plain else f"<the {kind} that was saved>"
     if missing:
-        entries = ", ".join(f"{n!r}: {n if n.isidentifier() else '...'}" for n in missing[:20])
+        entries = ", ".join(f"{name!r}: {what}" for name, what in list(missing.items())[:20])
         raise ValueError(
             "its model uses your own layers or functions, and loading imports nothing. "
             f"Pass them: load(path, custom={{{entries}}})"
@@ -49,6 +53,17 @@ class Rebuilder:
                 return FROM_JAX[name]
             case {"object": str(name)}:
                 return self._custom[name]
+            case {"instance": str(name)}:
+                if isinstance(given := self._custom[name], type):
+                    raise ValueError(
+                        f"custom[{name!r}] must be the instance that was saved, and not its class: "
+                        "a file holds the settings only of a plain dataclass"
+                    )
+                return given
+            case {"class": str(name), "member": str(member)}:
+                if member not in (members := getattr(self._custom[name], "__members__", {})):
+                    raise ValueError(f"custom[{name!r}] must be an enum with the member {member!r}")
+                return members[member]
             case {"layer": str(name), "settings": dict(settings)}:
                 if name not in LAYERS:
                     raise ValueError(

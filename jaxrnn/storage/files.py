@@ -43,6 +43,8 @@ def save(path: str | os.PathLike[str], model: Layer, params: PyTree) -> None:
         ...     load(f"{folder}/gru.safetensors")[0] == model
         True
     """
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"save takes (path, model, params), but path is a {type(path).__name__}")
     try:
         check_layer(model, "model")
         params, describer = as_arrays(params, "params"), Describer()
@@ -84,9 +86,7 @@ def load(
         ...     load(f"{folder}/f.safetensors", custom=[double])[0].function(4)
         8
     """
-    if not isinstance(custom, Mapping):
-        things = custom if isinstance(custom, list | tuple | set) else [custom]
-        custom = {name_of(thing): thing for thing in things}
+    custom = _by_name(custom)
     try:
         metadata, tensors = _read(path)
         model, params = _rebuild(metadata, tensors, custom)
@@ -94,6 +94,16 @@ def load(
         cause = TOO_DEEP if isinstance(error, RecursionError) else error
         raise ValueError(f"cannot load {os.fspath(path)}: {cause}") from error
     return model, params
+
+
+def _by_name(custom: Any) -> Mapping[str, Any]:
+    if isinstance(custom, Mapping):
+        return custom
+    named: dict[str, Any] = {}
+    for thing in custom if isinstance(custom, Iterable) and not callable(custom) else [custom]:
+        if named.setdefault(name := name_of(thing), thing) is not thing:
+            raise ValueError(f"custom has two things named {name!r}: give a dict from saved names")
+    return named
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[dict[str, str], dict[str, np.ndarray]]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrnn._checks import as_arrays
+from jaxrnn._checks import as_arrays, as_optimizer
 from jaxrnn._types import DType, PyTree, is_inexact
 from jaxrnn.layers import verbs
 from jaxrnn.layers._calls import run_layer
@@ -59,8 +59,7 @@ def summary(
         Params     314 (1.3 kB)
         Gradients  1.3 kB
     """
-    if not isinstance(optimizer, optax.GradientTransformation | None):
-        raise ValueError(f"optimizer must be one from optax, but is {optimizer!r}")
+    optimizer = None if optimizer is None else as_optimizer(optimizer)
     axes: dict[str, Any] = {"time_major": time_major, "batch_rank": batch_rank}
     xs, constants = _described(xs, "xs"), _described(constants, "constants")
     seen: dict[tuple[str, ...], tuple[PyTree, PyTree]] = {}

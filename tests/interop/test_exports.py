@@ -54,6 +54,7 @@ WHOLE = {
         ),
         IDS,
     ),
+    "named_both_ways": (BOTH(rnn.Graph({"a": (rnn.GRU(2), "u")}, "a")), {"u": XS}),
     "graph": (
         rnn.Graph(
             {
@@ -139,7 +140,8 @@ def test_onnx_round_trip(model, options):
 
 @each("case", cases(RECURRENT))
 def test_torch_with_lengths_and_state(case):
-    (model, xs), lengths = case, np.array([5, 2, 1])
+    model, xs = case
+    lengths = np.array([5, 2, int(model in NATIVE.values())])  # PyTorch's own refuse an empty row
     params, state, padded, (end, ys) = prepared(model, xs, lengths)
     module, start = to_torch(model, params), state_to("torch", model, state)
     inputs, packing = jax.tree.map(torch.tensor, padded), torch.nn.utils.rnn

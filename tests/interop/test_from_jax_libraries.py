@@ -93,7 +93,14 @@ def test_what_flax_modules_cannot_be_reproduced():
         pass
 
     one, other = (nnx.RNN(nnx.GRUCell(N, H, rngs=nnx.Rngs(i))) for i in range(2))
+    adapted, both = (
+        nnx.GRUCell(N, H, rngs=nnx.Rngs(0)),
+        FLAX["sum"](linen, lambda _: linen.GRUCell(H)),
+    )
+    adapted.dense_i = nnx.LoRALinear(N, 3 * H, lora_rank=1, rngs=nnx.Rngs(0))
     for arguments, cause in [
+        ((adapted,), "dense_i must be a Linear, but is a LoRALinear"),
+        ((both, linen.GRUCell(H).init(KEY, normal(H), normal(N))), "give {'forward_rnn'"),
         ((linen.GRUCell(H),), "a linen module and its params"),
         ((linen.GRUCell(H), {"hz": {}}), r"need 'ir', but have \['hz'\]"),
         ((linen.RNN(linen.ConvLSTMCell(H, (3,))), {}), "module.cell is a ConvLSTMCell"),
@@ -144,6 +151,11 @@ def test_haiku_networks_are_picked_by_name():
     with pytest.raises(ValueError, match=r"pick one of \['lstm', 'gru'\]"):
         from_haiku(params)
     assert [from_haiku(params, name=n)[0].hidden_size for n in ("lstm", "gru", "own")] == [2, 3, 4]
+    nested = {
+        "lstm_net/linear": params["own/linear"],
+        "lstm_net/lstm/linear": params["lstm/linear"],
+    }
+    assert from_haiku(nested)[0] == rnn.LSTM(2)
     with pytest.raises(ValueError, match=r"no recurrent network.*'own/linear'"):
         from_haiku({"own/linear": params["own/linear"]})
 

@@ -176,6 +176,10 @@ def quantised():
         (lambda: sequential(L.GRU(H), L.RepeatVector(2)), "RepeatVector"),
         (lambda: built(LSTM(H)), "not Keras's own class"),
         (lambda: built(L.GRU(H, lambda x: x, name="g")), "the activation of GRU 'g'"),
+        (
+            lambda: built(L.GRU(H, jax.nn.leaky_relu, name="g")),
+            "'g' has a setting that Keras cannot",
+        ),
         (lambda: built(L.Bidirectional(L.GRU(H), None)), "merge_mode None"),
         (lambda: sequential(L.LayerNormalization()), "epsilon=0.001"),
         (lambda: sequential(L.Dropout(0.1, noise_shape=(1, None, N))), "noise_shape"),

@@ -262,6 +262,11 @@ def test_a_zero_state_is_no_reason_to_refuse():
     assert from_onnx(expanded_state(0))[0] == rnn.LSTM(H)
 
 
+def test_fixed_lengths_are_mentioned():
+    with pytest.warns(UserWarning, match=r"fixed sequence_lens \[3 5 1\]"):
+        from_onnx(one_node(more=["fixed"], arrays={"fixed": LENGTHS}))
+
+
 def run_time_weights():
     proto = one_node(inputs=["x", "W"])
     del proto.graph.initializer[0]

@@ -82,9 +82,18 @@ def test_a_stream_that_began_in_a_cell_goes_on(kind):
     cell, xs = getattr(nn, kind)(N, H), torch.randn(2, B, N)
     model, params = from_torch(cell)
     middle = cell(xs[0])
-    state, _ = rnn.step(model, params, state_from("torch", model, middle), xs[1].numpy())
+    state, _ = rnn.step(model, params, state_from("torch_cell", model, middle), xs[1].numpy())
     assert_close(
         as_numpy(state_to("torch_cell", model, state)), as_numpy(cell(xs[1], middle)), 1e-5
+    )
+
+
+def test_a_state_without_a_batch():
+    lstm, xs = nn.LSTM(N, H), torch.randn(T, N)
+    model, params = from_torch(lstm)
+    state = state_from("torch", model, lstm(xs[:2])[1])
+    assert_close(
+        rnn.apply(model, params, xs[2:].numpy(), state=state)[1], as_numpy(lstm(xs)[0][2:]), 1e-5
     )
 
 
@@ -111,6 +120,8 @@ def test_a_checkpoint_with_one_network_among_other_things(tmp_path, monkeypatch,
     weights = prefixed("module.encoder.rnn.", lstm) | prefixed("module.head.", nn.Linear(2, 2))
     source = checkpoint = {
         "epoch": 3,
+        "best": np.mean([1.0]),
+        "options": argparse.Namespace(rate=1),
         "run": {"model": weights},
         "optimizer": {0: {"step": torch.ones(())}},
     }
@@ -179,7 +190,14 @@ def with_hook():
     [
         (lambda: nn.Linear(2, 2), {}, "no recurrent network"),
         (lambda: nn.Linear(2, 2).state_dict(), {}, "no recurrent network"),
-        (quantised, {}, "quantised"),
+        (quantised, {}, "'0' is quantised"),
+        (lambda: quantised().state_dict(), {}, "'0' is quantised"),
+        (lambda: quantised().append(nn.GRU(N, H)), {}, r"pick one of \['0', '1'\]"),
+        (
+            lambda: nn.LSTMCell(N, H).state_dict() | {"ln.bias": torch.ones(1)},
+            {},
+            "ln.bias.*custom",
+        ),
         (lambda: 3, {}, "must be a module, a state dict or a path"),
         (lambda: nn.RNN(N, H).state_dict(), {}, "nonlinearity is not recorded"),
         (lambda: nn.RNN(N, H), {"nonlinearity": "relu"}, "says otherwise"),
@@ -226,11 +244,15 @@ def test_a_file_runs_no_code(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    for extra in Trap(), argparse.Namespace(), nn.GRU(N, H):
+    for extra in Trap(), nn.GRU(N, H):
         torch.save({"model": nn.GRU(N, H).state_dict(), "extra": extra}, tmp_path / "a.pt")
         with pytest.raises(ValueError, match=r"a\.pt: it would run .*state_dict"):
             from_torch(tmp_path / "a.pt")
     assert not (tmp_path / "ran").exists()
+    with warnings.catch_warnings(action="ignore"):
+        torch.jit.script(nn.GRUCell(N, H)).save(tmp_path / "a.pt")
+    with pytest.raises(ValueError, match="it is TorchScript"):
+        from_torch(tmp_path / "a.pt")
 
 
 def test_a_damaged_file_is_named(tmp_path):

@@ -135,6 +135,8 @@ class Converter:
 
     def _cell(self, entry: Entry) -> Converted:
         kind, config = _checked(entry)
+        if config.get("stateful"):
+            remind(f"{_name(entry)} is stateful: give apply its states, and hand them on")
         if kind == "RNN":
             return self._cell(config["cell"])
         if kind == "StackedRNNCells":

@@ -53,7 +53,12 @@ def _read_live(layer: Any) -> tuple[dict[str, Any], Iterator[np.ndarray]]:
         raise ValueError(f"source must be a Keras layer or a path, but is a {type(layer).__name__}")
     if not layer.built:
         raise ValueError(f"{layer.name!r} has no weights yet: build it, or call it once")
-    return keras.saving.serialize_keras_object(layer), iter(layer.get_weights())
+    try:
+        return keras.saving.serialize_keras_object(layer), iter(layer.get_weights())
+    except (TypeError, NotImplementedError) as error:
+        raise ValueError(
+            f"{layer.name!r} has a setting that Keras cannot describe: {error}"
+        ) from error
 
 
 def _read_file(path: Any) -> tuple[dict[str, Any], Iterator[np.ndarray]]:

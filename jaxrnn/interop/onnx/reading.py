@@ -10,7 +10,7 @@ from jaxrnn._checks import numbered
 from jaxrnn._extras import require
 from jaxrnn._types import PyTree
 from jaxrnn.interop._assemble import Converted, both_ways, finished, in_a_row
-from jaxrnn.interop._sources import is_path, naming_file, pick
+from jaxrnn.interop._sources import is_path, naming_file, pick, remind
 from jaxrnn.interop.onnx._networks import Stage, find_networks
 from jaxrnn.interop.onnx._nodes import Recurrent
 from jaxrnn.interop.onnx._values import NotConstant, Scope
@@ -67,6 +67,8 @@ def _network(stages: list[Stage]) -> Converted:
     for node in others:
         if not np.array_equal(_lengths(node), _lengths(first)):
             raise ValueError(f"{first} and {node} have different sequence_lens, but apply has one")
+    if not isinstance(lengths := _lengths(first), str):
+        remind(f"{first} has the fixed sequence_lens {lengths}: give them to apply as lengths")
     return in_a_row(layers)
 
 

@@ -165,7 +165,7 @@ class Network(nn.Module):
         self._is_stacked = is_uniform([place for layer in program.layers for place in layer])
 
     def forward(self, xs: Any, state: Any = None, lengths: Any = None) -> tuple[Any, Any]:
-        """Returns `(ys, state)` for `xs [T, B, ...]`. Each of `lengths` must be at least 1."""
+        """Returns `(ys, state)` for `xs [T, B, ...]`."""
         values = dict(zip(jax.tree.leaves(self._inputs), jax.tree.leaves(xs), strict=True))
         lengths = None if lengths is None else torch.as_tensor(lengths).long().cpu()
         values = {value: _masked(x, lengths) for value, x in values.items()}
@@ -215,10 +215,14 @@ def _run(module: Any, step: Step, xs: Any, start: Any, lengths: Any) -> tuple[An
     xs, num_steps = _flipped(xs, lengths) if step.reverse else xs, len(xs)
     if lengths is None:
         ys, end = module(xs, start)
-    else:
-        ys, end = module(packing.pack_padded_sequence(xs, lengths, enforce_sorted=False), start)
+    else:  # PyTorch refuses an empty row, so that runs for one step, and gets its state back
+        packed = packing.pack_padded_sequence(xs, lengths.clamp(min=1), enforce_sorted=False)
+        ys, end = module(packed, start)
         ys, _ = packing.pad_packed_sequence(ys, total_length=num_steps)
-    return _flipped(ys, lengths) if step.reverse else ys, end if isinstance(end, tuple) else (end,)
+        has_steps = (lengths > 0)[:, None].to(xs.device)
+        start = jax.tree.map(torch.zeros_like, end) if start is None else start
+        end = jax.tree.map(functools.partial(torch.where, has_steps), end, start)
+    return _flipped(ys, lengths) if step.reverse else ys, jax.tree.leaves(end)
 
 
 def _flipped(xs: Any, lengths: Any) -> Any:

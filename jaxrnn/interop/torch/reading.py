@@ -1,5 +1,6 @@
 """From a PyTorch module, a state dict or a file of one."""
 
+import argparse
 import functools
 import pickle
 import re
@@ -27,6 +28,7 @@ from jaxrnn.interop._sources import is_path, naming_file, pick, remind
 from jaxrnn.layers.base import Layer
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman
 
+_ONLY_WEIGHTS = "Only tensors and plain values are read: save the state_dict() alone"
 _KEY = re.compile(r"(.*?)((?:weight|bias)_(?:ih|hh|hr)(?:_l(\d+)(_reverse)?)?)", re.DOTALL)
 
 
@@ -68,7 +70,7 @@ def from_torch(
             raise ValueError(
                 f"source must be a module, a state dict or a path, but is {describe(content)}"
             )
-        hint = "nothing is named like 'weight_ih_l0' or 'weight_ih' (quantised layers do not count)"
+        hint = "no tensor is named like 'weight_ih'. Give a scripted module's state_dict()"
         return finished(pick(networks, name, hint))
 
 
@@ -80,19 +82,36 @@ def _read(path: Any) -> Any:
             names = opened.keys()  # the rest of a large model need not be read
             return {n: opened.get_tensor(n) if _KEY.fullmatch(n) else np.empty(0) for n in names}
     if start.startswith(b"PK"):
-        with zipfile.ZipFile(path) as archive:  # PyTorch writes checksums, but does not check them
+        with zipfile.ZipFile(path) as archive:
+            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+                raise ValueError(f"it is TorchScript, which holds code. {_ONLY_WEIGHTS}")
+            # PyTorch writes checksums, but does not check them.
             if all(i.CRC or not i.file_size for i in archive.infolist()) and (
                 bad := archive.testzip()
             ):
                 raise ValueError(f"it is damaged: the checksum of {bad!r} is wrong")
+    torch = require("torch")
+    # Training checkpoints often hold these plain values too, and none of them can run anything.
+    numbers = [
+        np.float64(0).__reduce__()[0],
+        np.dtype,
+        *(type(np.dtype(code)) for code in "efdil?"),
+    ]
     try:
-        return require("torch").load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals([argparse.Namespace, *numbers]):
+            return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         found = re.search(r"GLOBAL (\S+)", str(error))
-        cause = f"it would run {found[1]}" if found else "it is damaged, or no checkpoint"
-        raise ValueError(
-            f"{cause}. Only tensors and plain containers are read: save the state_dict() alone"
-        ) from error
+        cause = (
+            f"it would run {found[1]}"
+            if found
+            else "it is damaged, or not in torch.save's usual protocol"
+        )
+        raise ValueError(f"{cause}. {_ONLY_WEIGHTS}") from error
+
+
+def _refuse_quantised(name: str) -> Converted:
+    raise ValueError(f"{name!r} is quantised, and cannot be converted")
 
 
 def _in_module(
@@ -118,11 +137,13 @@ def _in_module(
             tensors, f"{name}." if name else "", getattr(module, "nonlinearity", None), rate
         )
 
-    return {
-        name: functools.partial(convert, name, module)
-        for name, module in root.named_modules()
-        if isinstance(module, nn.RNNBase | nn.RNNCellBase)
-    }
+    networks: dict[str, Callable[[], Converted]] = {}
+    for name, module in root.named_modules():
+        if type(module).__module__.startswith("torch.ao.") and hasattr(module, "hidden_size"):
+            networks[name] = functools.partial(_refuse_quantised, name)
+        elif isinstance(module, nn.RNNBase | nn.RNNCellBase):
+            networks[name] = functools.partial(convert, name, module)
+    return networks
 
 
 def _is_weight(key: str) -> bool:
@@ -136,8 +157,9 @@ def _in_dict(
         own = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
         if others := [prefix + key for key in own if not _KEY.fullmatch(key)]:
             problem = f"{others[:5]} lie beside the weights, as in a custom or reparametrised cell"
-            if prefix.endswith(".") or any(_KEY.match(key) for key in others):
-                raise ValueError(f"{outer}{prefix.rstrip('.')}: {problem}")
+            is_cell = "weight_hh" in own  # which is what people write by hand
+            if is_cell or prefix.endswith(".") or any(_KEY.match(key) for key in others):
+                raise ValueError(f"{problem}. If they do not matter, give the weights alone")
             remind(f"{problem}; they are left out")
         weights = {key: tensor for key, tensor in own.items() if _is_weight(key)}
         return _network(weights, outer + prefix, nonlinearity, dropout)
@@ -148,6 +170,10 @@ def _in_dict(
             networks[(outer + prefix).rstrip(".")] = functools.partial(
                 convert, tensors, outer, prefix
             )
+        for key in tensors:
+            if (name := key.partition("_all_weight_values.")[0]) != key:
+                name = (outer + name).rstrip(".")
+                networks[name] = functools.partial(_refuse_quantised, name)
     return networks
 
 
@@ -158,7 +184,8 @@ def _dicts_of_tensors(
         return
     seen.add(id(content))
     entries = list(content.items() if isinstance(content, Mapping) else enumerate(content))
-    yield path, {str(key): value for key, value in entries if hasattr(value, "shape")}
+    packed = {str(key): None for key, _ in entries if "_all_weight_values." in str(key)}
+    yield path, packed | {str(key): value for key, value in entries if getattr(value, "shape", ())}
     for key, value in entries:
         if isinstance(value, Mapping | list | tuple):
             yield from _dicts_of_tensors(value, f"{path}{key}.", seen)
