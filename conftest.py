@@ -26,10 +26,12 @@ def _names_for_docstrings(doctest_namespace, request):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _free_compiled_code():
-    """Thousands of live executables would exhaust the process's memory mappings."""
+def _compilation(request):
+    """Tests spend most of their time compiling, so LLVM optimises only where rounding matters."""
+    is_exact = request.node.name in ("test_precision.py", "test_newer_cells.py")
+    jax.config.update("jax_disable_most_optimizations", not is_exact)
     yield
-    jax.clear_caches()
+    jax.clear_caches()  # thousands of live executables would exhaust the memory mappings
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from jaxrnn._checks import as_array, check_count, is_traced, name_at
 from jaxrnn._types import Array, PyTree, Shape, is_inexact
 
 HOW_BATCH_AXES_ARE_FOUND = (
-    "They come from batch_rank, or else the shape of lengths, mask and reset; without those, "
+    "To fix those, give batch_rank, or check the shape of lengths, mask and reset: without any, "
     "the float input of lowest rank is taken to have one feature axis."
 )
 

@@ -10,9 +10,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn import _layout
-from jaxrnn._checks import as_array, check_shape
+from jaxrnn._checks import as_array, check_count, check_shape
 from jaxrnn._masks import choose, flip_time, resets_going_back, zero_unless
-from jaxrnn._types import Array, ArrayLike, PyTree, at_least_float32, blank_step, common_dtype
+from jaxrnn._types import (
+    Array,
+    ArrayLike,
+    PyTree,
+    at_least_float32,
+    blank_step,
+    can_adopt,
+    common_dtype,
+)
 from jaxrnn.scan import run_steps
 
 Method = Literal["parallel", "sequential"] | None
@@ -32,6 +40,7 @@ def linear_scan(
     reset_state: ArrayLike | None = None,
     reverse: bool = False,
     time_major: bool = True,
+    batch_rank: int | None = None,
     method: Method = None,
 ) -> tuple[Array, Array]:
     """Solves a linear recurrence, real or complex, element by element. With `h[-1] = state`:
@@ -44,6 +53,8 @@ def linear_scan(
         a: shaped like `b`; or like its last axes, for factors that all steps and rows share.
         b: `[T, *batch, ...]`.
         state: `[*batch, ...]`. By default it is `reset_state`, which is zero by default.
+        batch_rank: as for `apply`. Batch-major `[B, T]` needs it, if there are no lengths or masks,
+            since the last axis is otherwise taken for features.
         method: "sequential" is a `time_loop`. "parallel" is `lax.associative_scan`, which takes
             `log T` rounds and more memory; it multiplies the factors of many steps together, so it
             overflows if their product does. By default a CPU goes in sequence, and an accelerator
@@ -59,7 +70,9 @@ def linear_scan(
     check_method(method)
     a, b = (jnp.asarray(as_array(value, name)) for value, name in ((a, "a"), (b, "b")))
     marks = _layout.as_marks(lengths, mask, reset)
-    batch_rank = _layout.marked_batch_rank(marks, has_time=True)
+    check_count(batch_rank, "batch_rank", minimum=0, optional=True)
+    if batch_rank is None:
+        batch_rank = _layout.marked_batch_rank(marks, has_time=True)
     if batch_rank is None:
         batch_rank = 0 if time_major else max(b.ndim - 2, 0)
     if b.ndim == 0:
@@ -88,7 +101,9 @@ def _linear_scan(
     states: dict[str, Array],
     marks: _layout.Marks,
 ) -> tuple[Array, Array]:
-    dtype = common_dtype(a, b, *(s for s in states.values() if jnp.iscomplexobj(s)))
+    # A Python number follows the arrays, and a state only makes the result complex.
+    deciding = [b, *([] if can_adopt(a, b.dtype) else [a])]
+    dtype = common_dtype(*deciding, *filter(jnp.iscomplexobj, states.values()))
     dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.float32
     wide = at_least_float32(common_dtype(jnp.zeros((), dtype), *states.values()))
     is_shared = a.ndim < b.ndim

@@ -230,17 +230,21 @@ class Reverse(Wrapper):
 
 
 def _restarts(ctx: Context) -> Array | None:
-    return None if ctx.reset is None else resets_going_back(ctx.reset, ctx.mask)
+    if ctx.reset is None or ctx._reset_going_back is not None:
+        return ctx._reset_going_back
+    return resets_going_back(ctx.reset, ctx.mask)
 
 
 def _flipped(ctx: Context) -> Context:
-    return ctx.replace(mask=flip_time(ctx.mask), reset=flip_time(_restarts(ctx)))
+    mask, reset, going_back = flip_time((ctx.mask, _restarts(ctx), ctx.reset))
+    return ctx.replace(mask=mask, reset=reset, _reset_going_back=going_back)
 
 
 def _refuse_single_step(layer: Layer, ctx: Context) -> None:
     if ctx._layout.time_axis is None:
         raise ValueError(
-            f"step cannot run {label_of(layer, ctx)}, which reads the future: use apply"
+            f"step cannot run {label_of(layer, ctx)}, which reads the future: only apply and "
+            "last_output can, on whole sequences"
         )
 
 

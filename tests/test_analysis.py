@@ -129,6 +129,43 @@ def test_deep_stacks_conditionals_and_a_users_own_names():
         found["8"]
 
 
+def test_a_cells_own_apply_is_not_bypassed():
+    class Doubling(rnn.GRU):
+        def apply(self, params, state, xs, ctx):
+            return super().apply(params, state, 2 * xs, ctx)
+
+    params = random_params(rnn.GRU(2), XS)
+    found = analysis.trace(Doubling(2), params, XS)
+    assert_close((found.ys, found[""].state), (rnn.apply(rnn.GRU(2), params, 2 * XS)[1],) * 2)
+    flows = (
+        analysis.gradient_flow(m, params, x) for m, x in [(Doubling(2), XS), (rnn.GRU(2), 2 * XS)]
+    )
+    assert_close(next(flows).inputs["input"], 2 * next(flows).inputs["input"])
+    assert list(found) == [""]
+
+
+@each(
+    "measure",
+    {
+        "spectrum": lambda *a, **k: analysis.lyapunov_spectrum(*a, **k)[0, 0],
+        "flow": lambda *a, **k: analysis.gradient_flow(*a, at=3, **k).inputs["input"][:, 0].sum(),
+    },
+)
+def test_an_analysis_can_be_a_loss_on_a_padded_batch(measure):
+    params = random_params(rnn.GRU(2), XS)
+    found = jax.grad(lambda p: measure(rnn.GRU(2), p, PADDED, mask=MASK))(params)
+    assert_close(found, jax.grad(lambda p: measure(rnn.GRU(2), p, XS[:, :1]))(params))
+
+
+def test_a_direction_that_one_step_wiped_out_is_found_again():
+    xs, params = np.ones((300, 1)), {"w_x": np.array([[1.0, 0, -3, 1, 1, 1]])}
+    xs[2] = -100
+    found = analysis.lyapunov_spectrum(
+        rnn.MinGRU(3, bias=False), params, xs, num_exponents=1, warmup=100
+    )
+    assert_close(found, -np.log1p(np.exp([-3.0])))
+
+
 def test_recording_costs_nothing_without_a_trace():
     class Silent(Henon):
         def step(self, params, state, x, ctx):
@@ -147,15 +184,15 @@ def row_norms(jacobian):
 
 
 @each("model", {name: MODELS[name] for name in ("stack", "graph", "slstm", "linear_both_ways")})
-@pytest.mark.parametrize("at", [None, [2, 3, 1]])
+@pytest.mark.parametrize("at", [-1, [2, -2, 1]])
 def test_flow_to_the_inputs_is_the_norm_of_the_jacobian(model, at):
-    params, steps = random_params(model, XS), np.array(at or [5, 4, 0])
+    params, steps = random_params(model, XS), np.array([5, 4, 0] if at == -1 else [2, 3, 1])
     flow = analysis.gradient_flow(model, params, PADDED, mask=MASK, reset=RESET, at=at)
     jacobian = jax.jacobian(
         lambda xs: rnn.apply(model, params, xs, mask=MASK, reset=RESET)[1][steps, np.arange(B)]
     )
     assert_close(flow.inputs, {"input": row_norms(jax.jit(jacobian)(XS))})
-    assert flow.lags[MASK[:, 1], 1].tolist() == ([1, 0, -1] if at else [2, 1, 0])
+    assert flow.lags[MASK[:, 1], 1].tolist() == ([2, 1, 0] if at == -1 else [1, 0, -1])
 
 
 @each("cell", {"lstm": rnn.LSTM(2), "own": Halving()})
@@ -248,6 +285,10 @@ def test_the_plots_show_the_numbers_and_keep_labels_as_text():
     assert analysis.plot_gates(found, "lru").axes[0].get_ylabel() == "|state|"
     with pytest.raises(ValueError, match="layer must be one with gates or state"):
         analysis.plot_gates(found)
+
+    for row in None, 1.0, [0, 1], B:
+        with pytest.raises(ValueError, match="row must be an index"):
+            analysis.plot_gates(found, "lru", row=row)
 
     flow = analysis.gradient_flow(model, params, PADDED, mask=MASK)
     axes = analysis.plot_gradient_flow({label: flow})

@@ -65,7 +65,8 @@ def test_layouts_defaults_and_empty_inputs(method):
     swapped = a.swapaxes(0, 1).tolist(), b.swapaxes(0, 1)
     assert_close(rnn.linear_scan(*swapped, time_major=False, method=method)[1][0], hs[:, 0])
     assert_close(rnn.linear_scan(a[:0], b[:0], state, method=method), (state, b[:0]))
-    assert rnn.linear_scan(2, [1, 1, 1], method=method)[1].tolist() == [1, 3, 7]
+    rows = rnn.linear_scan(2, [[1, 1, 1]], time_major=False, batch_rank=1, method=method)
+    assert rows[1].tolist() == [[1, 3, 7]]
 
 
 @BOTH
@@ -82,7 +83,7 @@ def test_a_reset_stops_a_nan(method):
 @BOTH
 def test_half_precision_keeps_a_long_memory(method):
     ones = jnp.ones(1000, jnp.bfloat16)
-    state, hs = rnn.linear_scan(ones, ones, method=method)
+    state, hs = rnn.linear_scan(1.0, ones, method=method)
     assert (state.dtype, hs.dtype, state) == (jnp.float32, jnp.bfloat16, 1000)
 
 

@@ -49,6 +49,17 @@ def test_masks_and_resets_match_each_row_run_alone(model):
     assert_close(found, numpy_apply(model, params, xs, state, restart, MASK, RESET))
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        rnn.Reverse(rnn.Reverse(rnn.GRU(2))),
+        rnn.Reverse(rnn.Bidirectional(rnn.Stack([rnn.GRU(2), rnn.Reverse(rnn.GRU(2))]))),
+    ],
+)
+def test_a_reset_at_the_first_step_survives_turning_round_twice(model):
+    test_masks_and_resets_match_each_row_run_alone(model)
+
+
 @each("model", MODELS)
 def test_padding_affects_no_value_and_no_gradient(model):
     """Also that row 1's gradients are those of its two steps alone, and that row 2 adds none."""

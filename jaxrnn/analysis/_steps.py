@@ -21,11 +21,12 @@ def holds_others(layer: Layer) -> bool:
 
 
 def has_step(layer: Layer) -> bool:
-    return isinstance(layer, Cell) and type(layer).step is not Cell.step
+    """Whether it is a cell whose `apply` is the library's, and so does what its `step` does."""
+    return isinstance(layer, Cell) and layer._can_reverse()
 
 
 def step_of(layer: Layer, params: PyTree) -> Step:
-    """`(state, x, ctx) -> (state, y)`. A layer that is no cell gets sequences of one step."""
+    """`(state, x, ctx) -> (state, y)`. Any other layer gets sequences of one step."""
 
     def step(state: PyTree, x: PyTree, ctx: Context) -> tuple[PyTree, PyTree]:
         if isinstance(layer, Cell) and has_step(layer):

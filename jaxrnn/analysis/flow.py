@@ -51,7 +51,7 @@ def gradient_flow(
     params: PyTree,
     xs: PyTree,
     *,
-    at: ArrayLike | None = None,
+    at: ArrayLike = -1,
     state: PyTree = None,
     lengths: ArrayLike | None = None,
     mask: ArrayLike | None = None,
@@ -68,11 +68,12 @@ def gradient_flow(
         states[t] = norm(d ys[at] / d state[t-1])
 
     Norms that fall with the lag show forgetting, and rising ones an exploding gradient. They are
-    exact, and cost one backward pass for each feature of the output. A layer of your own that has
-    state but is no `Cell` is run one step at a time, so it must not read the future.
+    exact, and cost one backward pass for each feature of the output. A layer with state and an
+    `apply` of your own is run one step at a time, so it must not read the future.
 
     Args:
-        at: the output's step, or one for each row. By default it is each row's last real step. The
+        at: the output's step, or one for each row. A negative one counts real steps from the row's
+            end, and -1 is the default. A traced one is clamped. The
             other arguments are `apply`'s.
 
     Example:
@@ -96,7 +97,7 @@ def gradient_flow(
         time_major=time_major,
         batch_rank=batch_rank,
     )
-    return _gradient_flow(model, layout, call, None if at is None else _checked_step(at, layout))
+    return _gradient_flow(model, layout, call, _checked_step(at, layout))
 
 
 def _checked_step(at: Any, layout: Layout) -> Any:
@@ -106,19 +107,21 @@ def _checked_step(at: Any, layout: Layout) -> Any:
             f"at must be one integer, or have shape {layout.batch_shape}, but has shape {at.shape} "
             f"and dtype {at.dtype}"
         )
-    if (steps := local_values(at)) is not None and ((steps < -limit) | (steps >= limit)).any():
+    steps = None if jax.export.is_symbolic_dim(limit) or not limit else local_values(at)
+    if steps is not None and ((steps < -limit) | (steps >= limit)).any():
         raise ValueError(f"at must be one of the {limit} steps, but is {steps}")
     return at.astype(np.int32)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _gradient_flow(model: Layer, layout: Layout, call: Call, at: Array | None) -> GradientFlow:
+def _gradient_flow(model: Layer, layout: Layout, call: Call, at: Array) -> GradientFlow:
     state, xs, ctx = begin(model, layout, call)
     mask, batch_rank = layout.real_steps(ctx.mask), len(layout.batch_shape)
     steps = jnp.expand_dims(jnp.arange(layout.num_steps, dtype=jnp.int32), range(1, mask.ndim))
-    if at is None:
-        at = jnp.max(jnp.where(mask, steps, 0), axis=0, initial=0)
-    at = jnp.broadcast_to(jnp.where(at < 0, at + layout.num_steps, at), layout.batch_shape)[None]
+    so_far = jnp.cumsum(mask.astype(jnp.int32), axis=0)
+    at = jnp.broadcast_to(at, layout.batch_shape)[None]
+    from_end = mask & (so_far == mask.sum(axis=0, keepdims=True, dtype=jnp.int32) + at + 1)
+    is_output = jnp.where(at < 0, from_end, steps == jnp.minimum(at, layout.num_steps - 1))
 
     def output(nudges: Nudges) -> Array:
         nudger = _Nudger(nudges)
@@ -126,7 +129,7 @@ def _gradient_flow(model: Layer, layout: Layout, call: Call, at: Array | None) -
         nudged = {name: nudger.add(("inputs", (str(name),)), x) for name, x in named.items()}
         inputs = nudged if isinstance(xs, Mapping) else nudged["input"]
         ys = run_layer(model, call.params, state, inputs, ctx.replace(_watch=nudger.watch))[1]
-        return zero_unless(steps == at, flatten_rows(ys, 1 + batch_rank)).sum(axis=0)
+        return zero_unless(is_output, flatten_rows(ys, 1 + batch_rank)).sum(axis=0)
 
     def needed_nudges() -> Nudges:
         nudges: Nudges = {}
@@ -141,7 +144,7 @@ def _gradient_flow(model: Layer, layout: Layout, call: Call, at: Array | None) -
             jnp.broadcast_to(jax.nn.one_hot(feature, y.shape[-1], dtype=y.dtype), y.shape)
         )
         own = {p: _norm(flatten_rows(gradients[p], mask.ndim)).astype(y.dtype) for p in norms}
-        return jax.tree.map(jnp.hypot, norms, own), None
+        return jax.tree.map(lambda *both: _norm(jnp.stack(both, axis=-1)), norms, own), None
 
     places = {
         p: jnp.zeros(mask.shape, y.dtype) for p, leaves in shapes.items() if jax.tree.leaves(leaves)
@@ -152,8 +155,7 @@ def _gradient_flow(model: Layer, layout: Layout, call: Call, at: Array | None) -
     for (kind, path), norm in norms.items():
         named = states if kind == "states" else inputs
         named[numbered("/".join(path), named)] = norm
-    so_far = jnp.cumsum(mask.astype(jnp.int32), axis=0)
-    lags = zero_unless(steps == at, so_far).sum(axis=0, keepdims=True, dtype=jnp.int32) - so_far
+    lags = zero_unless(is_output, so_far).sum(axis=0, keepdims=True, dtype=jnp.int32) - so_far
     return layout.from_time_major(GradientFlow(inputs, states, lags, mask))
 
 
@@ -203,6 +205,8 @@ def _plus(tree: PyTree, nudges: list[Array | None]) -> PyTree:
 
 def _norm(vectors: Array) -> Array:
     """Scaled first, since the square of a vanishing gradient would underflow."""
-    largest = jnp.max(abs(vectors), axis=-1, keepdims=True, initial=0)
+    largest = lax.stop_gradient(jnp.max(abs(vectors), axis=-1, initial=0))
     scale = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
-    return jnp.linalg.norm(vectors / scale, axis=-1) * scale[..., 0]
+    squares = jnp.square(vectors / scale[..., None]).sum(axis=-1)
+    is_zero = largest == 0  # where the root has no slope
+    return jnp.where(is_zero, 0, scale * jnp.sqrt(jnp.where(is_zero, 1, squares)))

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrnn._checks import check_count
 from jaxrnn._layout import Layout
-from jaxrnn._masks import as_sequence, zero_unless
+from jaxrnn._masks import as_sequence, choose, zero_unless
 from jaxrnn._types import Array, ArrayLike, PyTree, is_inexact
 from jaxrnn.analysis._rows import flatten_rows, unflatten_rows
 from jaxrnn.layers._calls import run_layer
@@ -72,7 +72,7 @@ def lyapunov_spectrum(
         time_major=time_major,
         batch_rank=batch_rank,
     )
-    if warmup >= layout.num_steps:
+    if not jax.export.is_symbolic_dim(layout.num_steps) and warmup >= layout.num_steps:
         raise ValueError(f"warmup is {warmup}, which leaves none of the {layout.num_steps} steps")
     return _spectrum(model, layout, num_exponents, call, warmup)
 
@@ -90,8 +90,12 @@ def _spectrum(model: Layer, layout: Layout, count: int | None, call: Call, warmu
     if (count := count or size) > size:
         raise ValueError(f"num_exponents is {count}, but a row's state has only {size} numbers")
 
-    def step(carry: PyTree, x: PyTree) -> tuple[PyTree, Array]:
-        state, basis = carry
+    # In general position, since a basis along the axes could miss the fastest direction.
+    drawn = np.linalg.qr(np.random.default_rng(0).normal(size=(size, count)))[0]
+    generic = jnp.broadcast_to(drawn.astype(flat.dtype), (*flat.shape, count))
+
+    def step(carry: PyTree, inputs: PyTree) -> tuple[PyTree, Array]:
+        (state, basis), (x, is_real) = carry, inputs
 
         def advance(flat: Array) -> tuple[Array, PyTree]:
             old = unflatten_rows(flat, state)
@@ -99,13 +103,13 @@ def _spectrum(model: Layer, layout: Layout, count: int | None, call: Call, warmu
             return flatten_rows(new, batch_rank), new
 
         _, push, state = jax.linearize(advance, flatten_rows(state, batch_rank), has_aux=True)
-        basis, stretch = jnp.linalg.qr(jax.vmap(push, -1, -1)(basis))
+        # One rounding error's worth of every direction, or one that a saturated gate has wiped out
+        # of a diagonal system would never come back.
+        pushed = jax.vmap(push, -1, -1)(basis + jnp.finfo(basis.dtype).eps * generic)
+        basis, stretch = jnp.linalg.qr(choose(is_real, pushed, generic))
         return (state, basis), jnp.log(abs(jnp.diagonal(stretch, axis1=-2, axis2=-1)))
 
-    # A basis in general position, since one along the axes could miss the fastest direction.
-    basis = np.linalg.qr(np.random.default_rng(0).normal(size=(size, count)))[0]
-    start = state, jnp.broadcast_to(basis.astype(flat.dtype), (*flat.shape, count))
-    _, growth = time_loop(step, start, xs, mask=ctx.mask)
+    _, growth = time_loop(step, (state, generic), (xs, mask), mask=ctx.mask)
     is_counted = mask & (jnp.cumsum(mask.astype(jnp.int32), axis=0) > warmup)
     num_counted = is_counted.astype(growth.dtype).sum(axis=0)[..., None]
     return -jnp.sort(-zero_unless(is_counted, growth).sum(axis=0) / num_counted, axis=-1)

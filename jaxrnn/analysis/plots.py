@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrnn._checks import numbered
 from jaxrnn._extras import require
 from jaxrnn._types import ArrayLike
 from jaxrnn.analysis.flow import GradientFlow
@@ -33,16 +34,19 @@ def plot_gates(
         ['n', 'r', 'z', 'state']
     """
     pyplot = require("matplotlib.pyplot")
+    if not (isinstance(trace, Trace) and trace.mask.size):
+        raise ValueError(f"trace must be the result of trace, on some steps, but is {type(trace)}")
     recurrent = [own for own in trace.layers if jax.tree.leaves((own.gates, own.state))]
     chosen = recurrent if layer is None else [own for own in recurrent if own is trace[layer]]
     if len(chosen) != 1:
         labels = [own.label for own in recurrent]
         raise ValueError(f"layer must be one with gates or state, {labels}, but is {layer!r}")
     batch_shape = np.delete(trace.mask.shape, trace.time_axis).tolist()
-    index = (row,) * len(batch_shape) if not isinstance(row, tuple) else row
-    if len(index) != len(batch_shape) or not all(
-        -n <= i < n for i, n in zip(index, batch_shape, strict=True)
-    ):
+    index = () if not batch_shape else tuple(np.atleast_1d(row))
+    is_inside = (
+        isinstance(i, np.integer) and -n <= i < n for i, n in zip(index, batch_shape, strict=True)
+    )
+    if len(index) != len(batch_shape) or not all(is_inside):
         raise ValueError(f"row must be an index into the batch axes {batch_shape}, but is {row!r}")
 
     def by_step(array: Any) -> np.ndarray:
@@ -55,7 +59,7 @@ def plot_gates(
         for path, array in jax.tree.leaves_with_path(tree):
             if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
                 continue
-            title, values = name + jax.tree_util.keystr(path), by_step(array)
+            title, values = numbered(name + jax.tree_util.keystr(path), panels), by_step(array)
             panels |= {f"|{title}|": abs(values)} if np.iscomplexobj(values) else {title: values}
     size = 8, 0.7 + 1.1 * len(panels)
     figure, grid = pyplot.subplots(
@@ -75,7 +79,7 @@ def _heat_map(axes: Any, values: np.ndarray, is_masked: np.ndarray) -> Any:
     matplotlib = require("matplotlib")
     shown = values[np.isfinite(values) & ~is_masked]
     top, is_signed = abs(shown).max(initial=0) or 1, (shown < 0).any()
-    limits = (-top, top) if is_signed else (0, max(top, 1))
+    limits = (-top, top) if is_signed else (0, 1 if 0.5 < top < 1 else top)
     colours = matplotlib.colormaps["RdBu_r" if is_signed else "viridis"].with_extremes(bad="black")
     options = {"aspect": "auto", "interpolation": "nearest"}
     image = axes.imshow(values, colours, vmin=limits[0], vmax=limits[1], **options)
@@ -103,18 +107,25 @@ def plot_gradient_flow(flow: GradientFlow | Mapping[str, GradientFlow], *, axes:
     """
     lines = []
     for model, own in flow.items() if isinstance(flow, Mapping) else [("", flow)]:
+        if not isinstance(own, GradientFlow):
+            raise ValueError(f"flow must be the result of gradient_flow, but is {type(own)}")
         for name, norms in own.inputs.items():
             lines.append(
                 (model if model and len(own.inputs) == 1 else f"{model} {name}", own, norms, "-")
             )
-        for label, norms in () if isinstance(flow, Mapping) else own.states.items():
-            lines.append((f"state of {label}" if label else "state", own, norms, "--"))
+        for label, norms in own.states.items() if own is flow or not own.inputs else ():
+            lines.append((f"{model} state{label and ' of '}{label}", own, norms, "--"))
     axes = axes or require("matplotlib.pyplot").subplots(layout="constrained")[1]
     for _, own, norms, style in lines:
         mask = np.asarray(own.mask)
         lags, values = np.asarray(own.lags)[mask], np.asarray(norms, float)[mask]
         medians = np.array([np.median(values[lags == lag]) for lag in np.unique(lags)])
-        axes.plot(np.unique(lags), np.where(medians > 0, medians, np.nan), style)
+        axes.plot(
+            np.unique(lags),
+            np.where(medians > 0, medians, np.nan),
+            style,
+            marker="." if len(medians) < 30 else "",
+        )
     axes.set(xlabel="lag, in steps", ylabel="norm of the gradient", yscale="log")
     return _with_legend(axes, [name.strip() for name, *_ in lines])
 
@@ -122,7 +133,7 @@ def plot_gradient_flow(flow: GradientFlow | Mapping[str, GradientFlow], *, axes:
 def plot_lyapunov_spectrum(
     exponents: ArrayLike | Mapping[str, ArrayLike], *, axes: Any = None
 ) -> Any:
-    """Draws the exponents in order, averaged over rows, and returns the axes.
+    """Draws the exponents in order, averaged over rows, and returns the axes. An arrow is -inf.
 
     Args:
         exponents: what `lyapunov_spectrum` returned, or a dict of several to compare.
@@ -136,9 +147,13 @@ def plot_lyapunov_spectrum(
     axes = axes or require("matplotlib.pyplot").subplots(layout="constrained")[1]
     axes.axhline(0, color="0.6", linewidth=1)
     for values in named.values():
-        rows = np.asarray(values, float)
+        rows = np.atleast_1d(np.asarray(values, float))
         means = np.nanmean(rows.reshape(-1, rows.shape[-1]), axis=0)
-        axes.plot(1 + np.arange(len(means)), means, marker=".")
+        ranks = 1 + np.arange(len(means))
+        (line,) = axes.plot(ranks, means, marker=".")
+        lost = ranks[np.isneginf(means)]  # shown as arrows on the lower edge
+        edge = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+        axes.scatter(lost, 0 * lost, marker="v", color=line.get_color(), **edge)
     axes.set(xlabel="rank", ylabel="Lyapunov exponent, in nats per step")
     axes.xaxis.get_major_locator().set_params(integer=True)
     return _with_legend(axes, list(named)) if isinstance(exponents, Mapping) else axes

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +65,9 @@ class Trace:
     def __getitem__(self, label: str | tuple[str, ...]) -> LayerTrace:
         return find_label(label, self.layers)
 
+    def __iter__(self) -> Iterator[str]:
+        return (layer.label for layer in self.layers)
+
 
 def trace(
     model: Layer,
@@ -83,7 +87,7 @@ def trace(
     """Runs `model` as `apply` does, in one compiled call, and keeps each step of each layer.
 
     The built-in cells name their gates as their equations do, after activation. Your own cell names
-    a value with `ctx.record`. A layer of your own that has state but is no `Cell` is also run one
+    a value with `ctx.record`. A layer with state and an `apply` of your own is also run one
     step at a time, so it must not read the future.
 
     Example:
@@ -140,7 +144,9 @@ def _trace_layer(
         gates: dict[str, PyTree] = {}
 
         def record(path: tuple[str, ...], value: PyTree) -> None:
-            name = numbered("/".join(path[len(ctx._path) :]), gates)  # an inner cell may run twice
+            name = numbered(
+                "/".join(map(str, path[len(ctx._path) :])), gates
+            )  # an inner cell may run twice
             gates[name] = jax.tree.map(jnp.asarray, value)
 
         state, y = own_step(state, x[0], inner.replace(_record=record))

@@ -1,16 +1,15 @@
 """Models with any wiring: `Graph`, and the nodes that join and reshape its values."""
 
 from jaxrnn.graph.conditional import Conditional
+from jaxrnn.graph.indexing import Gather, Scatter
 from jaxrnn.graph.model import Graph
 from jaxrnn.graph.nodes import (
     Add,
     Concatenate,
     Function,
-    Gather,
     Identity,
     Multiply,
     Reshape,
-    Scatter,
     Select,
     Split,
     Transpose,

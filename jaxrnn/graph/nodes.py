@@ -1,4 +1,4 @@
-"""Nodes without params or state. Each is a function of one row's features at one step."""
+"""Nodes without params or state, which cut, join and rearrange features."""
 
 import dataclasses
 import functools
@@ -12,45 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._checks import check_count, describe
-from jaxrnn._masks import shard_rows_alike
-from jaxrnn._types import Array, PyTree, at_least_float32, common_dtype, is_inexact
-from jaxrnn.layers.base import Layer, label_of, set_fields
+from jaxrnn._checks import check_count
+from jaxrnn._types import Array, PyTree
+from jaxrnn.graph._features import OnFeatures, axis_of, check_axis, promoted, widened
+from jaxrnn.layers.base import Layer, set_fields
 from jaxrnn.layers.context import Context
-
-
-class _OnFeatures(Layer):
-    """`_compute` is mapped over time and the batch, so it cannot mix rows or steps."""
-
-    _sources: ClassVar[tuple[str, ...] | None] = ("x",)  # None for any number of them
-
-    def _compute(self, *features: Any) -> PyTree:
-        raise NotImplementedError
-
-    def apply(
-        self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
-    ) -> tuple[PyTree, PyTree]:
-        num_axes, compute = 1 + len(ctx.batch_shape), self._compute
-        for _ in range(num_axes):
-            compute = jax.vmap(compute)
-        sources = self._sources_in(xs, ctx)
-        try:
-            return state, compute(*shard_rows_alike(sources, num_axes))
-        except (IndexError, TypeError, ValueError) as error:  # JAX's, for shapes that do not fit
-            shapes = jax.tree.map(lambda x: x.shape[num_axes:], xs)
-            raise ValueError(
-                f"{label_of(self, ctx)} cannot run on features of shape {shapes}, "
-                f"after the batch axes {ctx.batch_shape}: {error}"
-            ) from error
-
-    def _sources_in(self, xs: PyTree, ctx: Context) -> tuple[Any, ...]:
-        sources = tuple(xs) if isinstance(xs, tuple | list) else (xs,)
-        names = self._sources or sources
-        if len(sources) != len(names) or not all(hasattr(x, "shape") for x in sources):
-            wanted = "" if self._sources is None else f" ({', '.join(self._sources)})"
-            found = " and ".join(map(describe, sources))
-            raise ValueError(f"{label_of(self, ctx)} takes arrays{wanted}, but got {found}")
-        return sources
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +38,7 @@ class Identity(Layer):
 
 
 @dataclasses.dataclass(frozen=True)
-class Split(_OnFeatures):
+class Split(OnFeatures):
     """Cuts a feature axis of length n into a tuple of parts. In a `Graph`, one is `"label[0]"`.
 
     Args:
@@ -91,7 +57,7 @@ class Split(_OnFeatures):
     axis: int = -1
 
     def __post_init__(self) -> None:
-        _check_axis(self.axis)
+        check_axis(self.axis)
         if isinstance(self.sections, Sequence) and self.sections:
             set_fields(self, sections=_integers(self.sections, "sections", minimum=0))
         else:
@@ -106,12 +72,12 @@ class Split(_OnFeatures):
         return tuple(self.sections)
 
     def _compute(self, x: Array) -> tuple[Array, ...]:
-        axis = _axis_of(x, self.axis)
+        axis = axis_of(x, self.axis)
         return tuple(jax.lax.split(x, self._lengths(x.shape[axis]), axis))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Concatenate(_OnFeatures):
+class Concatenate(OnFeatures):
     """Joins its sources along a feature axis. Their other axes must agree.
 
     A source with no feature axis, `[T, *batch]`, counts as one feature.
@@ -126,15 +92,15 @@ class Concatenate(_OnFeatures):
     _sources = None
 
     def __post_init__(self) -> None:
-        _check_axis(self.axis)
+        check_axis(self.axis)
 
     def _compute(self, *xs: Array) -> Array:
-        parts = [jnp.atleast_1d(x) for x in _promoted(*xs)]
-        return jnp.concatenate(parts, _axis_of(parts[0], self.axis))
+        parts = [jnp.atleast_1d(x) for x in promoted(*xs)]
+        return jnp.concatenate(parts, axis_of(parts[0], self.axis))
 
 
 @dataclasses.dataclass(frozen=True)
-class Add(_OnFeatures):
+class Add(OnFeatures):
     """`y = x_1 + ... + x_n`. The sources broadcast, over their feature axes only.
 
     Example:
@@ -151,7 +117,7 @@ class Add(_OnFeatures):
 
 
 @dataclasses.dataclass(frozen=True)
-class Multiply(_OnFeatures):
+class Multiply(OnFeatures):
     """`y = x_1 * ... * x_n`. The sources broadcast, over their feature axes only.
 
     Example:
@@ -168,7 +134,7 @@ class Multiply(_OnFeatures):
 
 
 @dataclasses.dataclass(frozen=True)
-class Select(_OnFeatures):
+class Select(OnFeatures):
     """`y = where(condition, if_true, if_false)`, of three sources that broadcast as in `Add`.
 
     Example:
@@ -180,12 +146,12 @@ class Select(_OnFeatures):
     _sources = "condition", "if_true", "if_false"
 
     def _compute(self, condition: Array, if_true: Array, if_false: Array) -> Array:
-        condition, if_true, if_false = _broadcast(condition, *_promoted(if_true, if_false))
+        condition, if_true, if_false = _broadcast(condition, *promoted(if_true, if_false))
         return jnp.where(condition.astype(bool), if_true, if_false)
 
 
 @dataclasses.dataclass(frozen=True)
-class Reshape(_OnFeatures):
+class Reshape(OnFeatures):
     """Gives each step's features a new `shape`, in row-major order. One length may be -1.
 
     Example:
@@ -209,7 +175,7 @@ class Reshape(_OnFeatures):
 
 
 @dataclasses.dataclass(frozen=True)
-class Transpose(_OnFeatures):
+class Transpose(OnFeatures):
     """Permutes each step's feature axes: axis i of the result is axis `axes[i]` of the source.
 
     Example:
@@ -235,77 +201,8 @@ class Transpose(_OnFeatures):
         return x.transpose(self.axes)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Gather(_OnFeatures):
-    """`y[i] = x[indices[i]]` along a feature axis, as in `take_along_axis`.
-
-    Its sources are `x` and the integers `indices`; one index per row and step needs no feature
-    axis. An index outside `[0, n)` never wraps: it gives NaN, or -1 if `x` holds integers.
-
-    Example:
-        >>> import jaxrnn as rnn
-        >>> rnn.apply(Gather(), {}, ([[5.0, 6.0, 7.0]], [[2, 0]]), batch_rank=0)[1].tolist()
-        [[7.0, 5.0]]
-    """
-
-    axis: int = -1
-    _sources = "x", "indices"
-
-    def __post_init__(self) -> None:
-        _check_axis(self.axis)
-
-    def _compute(self, x: Array, indices: Array) -> Array:
-        axis = _axis_of(x, self.axis)
-        indices, is_inside = _checked_indices(indices, x, axis)
-        return jnp.where(is_inside, _take(x, indices, axis), _invalid(x))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Scatter(_OnFeatures):
-    """A copy of `x` with `y[indices[i]] = updates[i]` along a feature axis, or `+=` for a sum.
-
-    Its sources are `x`, the integers `indices`, and `updates` in the shape of `indices`. An index
-    outside `[0, n)` never wraps: it makes that step's result NaN, or -1 if that holds integers.
-
-    Args:
-        axis: among one step's features.
-        mode: "replace", in which the last of equal indices wins, or "sum".
-
-    Example:
-        >>> import jaxrnn as rnn
-        >>> sources = [[1.0, 1.0, 1.0]], [[2, 2]], [[5.0, 7.0]]
-        >>> rnn.apply(Scatter(mode="sum"), {}, sources, batch_rank=0)[1].tolist()
-        [[1.0, 1.0, 13.0]]
-    """
-
-    axis: int = -1
-    mode: str = "replace"
-    _sources = "x", "indices", "updates"
-
-    def __post_init__(self) -> None:
-        _check_axis(self.axis)
-        if self.mode not in ("replace", "sum"):
-            raise ValueError(f"mode must be 'replace' or 'sum', but is {self.mode!r}")
-
-    def _compute(self, x: Array, indices: Array, updates: Array) -> Array:
-        axis = _axis_of(x, self.axis)
-        if jnp.atleast_1d(updates).shape != jnp.atleast_1d(indices).shape:
-            raise ValueError("updates must have the shape of indices")
-        indices, is_inside = _checked_indices(indices, x, axis)
-        x, updates = _promoted(x, jnp.broadcast_to(updates, indices.shape))
-        grid = np.indices(indices.shape, np.int32, sparse=True)
-        places = (*grid[:axis], indices, *grid[axis + 1 :])
-        if self.mode == "sum":
-            y = _widened(x).at[places].add(_widened(updates)).astype(x.dtype)
-        else:  # XLA leaves open which of equal indices wins
-            turns = jnp.broadcast_to(grid[axis], indices.shape)
-            winners = jnp.full_like(x, -1, jnp.int32).at[places].max(turns)
-            y = jnp.where(winners < 0, x, _take(updates, winners, axis))
-        return jnp.where(is_inside.all(), y, _invalid(y))
-
-
 @dataclasses.dataclass(frozen=True)
-class Function(_OnFeatures):
+class Function(OnFeatures):
     """`y = function(*sources)`, called on one row's features at one step, as under `vmap`.
 
     The function may return an array, or a tuple or dict of them. Give one that is defined once: a
@@ -338,50 +235,10 @@ def _integers(values: Any, name: str, minimum: int) -> tuple[int, ...]:
     return tuple(map(int, values))
 
 
-def _check_axis(axis: Any) -> None:
-    if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
-        raise ValueError(f"axis must be an integer, but is {axis!r}")
-
-
-def _axis_of(x: Array, axis: int) -> int:
-    if not -x.ndim <= axis < x.ndim:
-        raise ValueError(f"axis {axis} is not one of their axes")
-    return axis % x.ndim
-
-
-def _promoted(*xs: Array) -> list[Array]:
-    return [x.astype(common_dtype(*xs)) for x in xs]
-
-
-def _widened(x: Array) -> Array:
-    return x.astype(at_least_float32(x.dtype)) if is_inexact(x) else x
-
-
 def _broadcast(*xs: Array) -> list[Array]:
     return [jnp.broadcast_to(x, np.broadcast_shapes(*(x.shape for x in xs))) for x in xs]
 
 
 def _reduce(operation: Callable[[Array, Array], Array], xs: Sequence[Array]) -> Array:
-    terms = _broadcast(*_promoted(*xs))
-    return functools.reduce(operation, map(_widened, terms)).astype(terms[0].dtype)
-
-
-def _checked_indices(indices: Array, x: Array, axis: int) -> tuple[Array, Array]:
-    """The indices, shaped like `x` on every other axis and clipped; and which were in range."""
-    if not jnp.issubdtype(indices.dtype, jnp.integer):
-        raise ValueError(f"indices must be integers, but have dtype {indices.dtype}")
-    if indices.ndim not in (0, x.ndim):
-        raise ValueError("indices must have as many feature axes as x, or none")
-    count = indices.shape[axis] if indices.ndim else 1
-    indices = jnp.broadcast_to(indices, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
-    indices = indices.astype(jnp.int32) if indices.dtype.itemsize < 4 else indices
-    clipped = jnp.clip(indices, 0, x.shape[axis] - 1)
-    return clipped.astype(jnp.int32), clipped == indices
-
-
-def _take(x: Array, indices: Array, axis: int) -> Array:
-    return jnp.take_along_axis(x, indices, axis, mode="clip")
-
-
-def _invalid(like: Array) -> np.ndarray:
-    return np.array(np.nan if is_inexact(like) else -1).astype(like.dtype)
+    terms = _broadcast(*promoted(*xs))
+    return functools.reduce(operation, map(widened, terms)).astype(terms[0].dtype)

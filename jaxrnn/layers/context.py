@@ -44,6 +44,8 @@ class Context:
     unroll: int | None = None
     dtype: DType = jnp.float32
     _reverse: bool = False  # set by Reverse for a Cell, whose loop can run backwards by itself
+    # Inside a Reverse, the resets for turning round again. The first step's is not in `reset`.
+    _reset_going_back: Array | None = None
     _path: tuple[str, ...] = ()  # only for errors: equal layers may share one trace
     _layout: Layout = dataclasses.field(default_factory=lambda: Layout(1, (), 0))
     # Stands in for each layer's `apply`, for the tools that look inside a model.
@@ -63,7 +65,8 @@ class Context:
     def record(self, name: str, value: PyTree) -> PyTree:
         """Names a value in `Cell.step`, such as a gate, for `analysis.trace`, and returns it.
 
-        The value must start with the batch axes. In any other call this does nothing.
+        The value must start with the batch axes, and not come from inside a `cond`, an inner loop
+        or `jax.checkpoint`. In any other call this does nothing.
         """
         if self._record is not None:
             self._record((*self._path, name), value)
@@ -71,6 +74,8 @@ class Context:
 
     def replace(self, **changes: Any) -> "Context":
         """A copy with some fields changed."""
+        if changes.keys() & {"mask", "reset"}:
+            changes.setdefault("_reset_going_back", None)
         return dataclasses.replace(self, **changes)
 
     def child(self, label: str) -> "Context":

@@ -51,6 +51,9 @@ class SLSTM(WeightedCell):
     `h'`. Its params are `w_x [I, 4H]`, `b [4H]` and `w_h [H / num_heads, 4H]`. Each gate's part of
     `R` is block-diagonal, and `w_h` holds the blocks side by side: a unit reads only its own head.
 
+    An empty memory passes no gradient to `c`, `n` or `m`, so start a learned state with `n = 1`.
+    `Zoneout` with a key keeps those three separately, and the output is then no longer within ±1.
+
     Args:
         hidden_size: H.
         num_heads: how many blocks, which must divide H.

@@ -3,6 +3,7 @@
 import dataclasses
 import html
 import unicodedata
+from collections.abc import Iterator
 
 from jaxrnn._checks import find_label
 from jaxrnn._types import PyTree
@@ -52,6 +53,9 @@ class Summary:
 
     def __getitem__(self, label: str | tuple[str, ...]) -> Row:
         return find_label(label, self.rows)
+
+    def __iter__(self) -> Iterator[str]:
+        return (row.label for row in self.rows)
 
     def to_dot(self) -> str:
         """The model as a drawing in Graphviz's DOT language, for `dot -Tsvg`."""
