@@ -170,7 +170,9 @@ def _in_scan(f):
 def _hessian(f):
     def along_two_directions(p, x):
         def loss(a):
-            return _loss(f)(*jax.tree.map(lambda v: a[0] * v + a[1], (p, x)))
+            return _loss(f)(
+                *jax.tree.map(lambda v: a[0].astype(v.dtype) * v + a[1].astype(v.dtype), (p, x))
+            )
 
         return jax.hessian(loss)(jnp.array([0.9, 0.1]))
 
