@@ -1,4 +1,4 @@
-"""Flattens a model into a list of steps on numbered values, which each exporter translates."""
+"""Flattens a model into a list of steps, which each exporter translates."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -30,7 +30,6 @@ _CONTAINERS = Stack, graph.Graph, Bidirectional, Reverse, Residual
 class Value:
     """An array `[T, B, width]`, or token ids `[T, B]`. An input's readers show which it is."""
 
-    number: int
     width: int | None = None
     is_ids: bool = False
 
@@ -52,7 +51,7 @@ class Program:
         check_layer(model, "model")
         params = jax.tree.map(np.asarray, as_arrays(params, "params"))
         check_fit(model, params, Context())
-        self.target, self._count = target, 0
+        self.target = target
         self.steps: list[Step] = []
         self._check_kinds(model, Context())
         self.layers: list[list[Place]] = by_layer(list(recurrent_cells(model)))
@@ -62,7 +61,7 @@ class Program:
             for direction, place in enumerate(places)
         }
         names = _input_names(model)
-        self.inputs = self._new() if names == ["input"] else {name: self._new() for name in names}
+        self.inputs = Value() if names == ["input"] else {name: Value() for name in names}
         self.outputs = self._add(model, params, self.inputs, Context(), reverse=False)
 
     def _check_kinds(self, layer: Layer, ctx: Context) -> None:
@@ -75,10 +74,6 @@ class Program:
         elif (wiring := layer._wiring()) is not None:
             for label, inner in wiring.layers():
                 self._check_kinds(inner, ctx.child(label))
-
-    def _new(self, width: int | None = None) -> Value:
-        self._count += 1
-        return Value(self._count, width)
 
     def _add(self, layer: Layer, params: PyTree, x: Any, ctx: Context, reverse: bool) -> Any:
         def inner(label: str, layer: Layer, x: Any, owner: str | None = None) -> Any:
@@ -120,7 +115,7 @@ class Program:
         known = [width for width in widths if width is not None]
         if how != "concat" and len(set(known) - {1}) > 1:
             raise ValueError(f"{name} cannot join arrays of the widths {known}")
-        result = self._new((sum if how == "concat" else max)(known) if known == widths else None)
+        result = Value((sum if how == "concat" else max)(known) if known == widths else None)
         self.steps.append(Step(how, name, sources, (result,)))
         return result
 
@@ -144,16 +139,16 @@ class Program:
                 raise ValueError(f"{name} expects {width} input features, but gets {x.width}")
             x.width = width
 
-        widths: list[int | None]
+        widths: tuple[int | None, ...]
         if isinstance(layer, graph.Split):
-            widths = list(_sections(layer, self._floats(x, name).width, name))
+            widths = _sections(layer, self._floats(x, name).width, name)
         elif isinstance(layer, Classic):
-            widths = [len(params) * state_sizes(layer)[0]]
+            widths = (len(params) * state_sizes(layer)[0],)
+        elif isinstance(layer, Dense | Embedding):
+            widths = (layer.size,)
         else:
-            widths = [
-                layer.size if isinstance(layer, Dense | Embedding) else self._floats(x, name).width
-            ]
-        results = tuple(map(self._new, widths))
+            widths = (self._floats(x, name).width,)
+        results = tuple(map(Value, widths))
         place = self._places.get(ctx._path, (0, 0))
         self.steps.append(Step(_plain(layer), name, (x,), results, params, reverse, place))
         return results if isinstance(layer, graph.Split) else results[0]

@@ -167,6 +167,19 @@ def test_a_torch_network_trains_shares_weights_and_pickles():
     assert_close(found, (expected["words"]["table"], expected["a"]["w_h"]), 1e-5)
 
 
+def test_a_torch_network_checks_its_arguments_and_tells_equal_weights_apart():
+    nodes = {"a": (rnn.Elman(2), "x"), "b": (rnn.Elman(2, activation="relu"), "x")}
+    model = rnn.Graph(nodes, ("a", "b"))
+    params = dict.fromkeys(nodes, jax.device_get(random_params(rnn.Elman(2), XS)))
+    module, xs = to_torch(model, params), torch.tensor(XS)
+    found = tuple(y.detach().numpy() for y in module({"x": xs})[0])
+    assert_close(found, rnn.apply(model, params, {"x": XS})[1], 1e-5)
+    with pytest.raises(ValueError, match=r"xs must hold \['x'\]"):
+        module({"y": xs})
+    with pytest.raises(ValueError, match="lengths must lie between"):
+        module({"x": xs}, lengths=[1, 2, -1])
+
+
 def test_torch_round_trip_with_dropout_and_a_projection():
     cell = BOTH(rnn.LSTM(4, projection_size=2))
     model = rnn.Stack({"0": cell, "dropout_0": rnn.Dropout(0.25), "1": cell})

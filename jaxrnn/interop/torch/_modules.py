@@ -14,7 +14,9 @@ from torch.nn.utils import rnn as packing
 
 from jaxrnn import graph
 from jaxrnn._arithmetic import LAYER_NORM_EPSILON
-from jaxrnn.interop._assemble import two_biases
+from jaxrnn._checks import describe
+from jaxrnn._layout import as_lengths, check_length_range
+from jaxrnn.interop._assemble import to_numpy, two_biases
 from jaxrnn.interop._cells import Classic, is_uniform, state_sizes
 from jaxrnn.interop._program import Program, Step, dense_activation, require_settings
 from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm
@@ -65,13 +67,9 @@ def _dropout_between(program: Program, cells: list[Step]) -> float | None:
     is_row = all(s.sources == (v,) for s, v in zip(steps, values, strict=False))
     is_shared = len({id(step.params[0]["w_x"]) for step in cells}) < len(cells)
     kinds = {(step.layer, len(step.params), step.reverse) for step in cells}
-    if (
-        not is_row
-        or program.outputs is not values[-1]
-        or len(kinds) != 1
-        or is_shared
-        or cells[0].reverse
-    ):
+    if not is_row or program.outputs is not values[-1]:
+        return None
+    if len(kinds) != 1 or is_shared or cells[0].reverse:
         return None
     if len(steps) == len(cells):
         return 0.0
@@ -108,12 +106,10 @@ def _recurrent(steps: Sequence[Step], dropout: float = 0.0) -> nn.Module:
     for number, step in enumerate(steps):
         for way, params in zip(("", "_reverse"), step.params, strict=False):
             own = {"weight_ih": params["w_x"].T, "weight_hh": params["w_h"].T}
-            own |= (
-                dict(zip(("bias_ih", "bias_hh"), two_biases(params), strict=True))
-                if cell.bias
-                else {}
-            )
-            own |= {"weight_hr": params["w_p"].T} if "w_p" in params else {}
+            if cell.bias:
+                own["bias_ih"], own["bias_hh"] = two_biases(params)
+            if "w_p" in params:
+                own["weight_hr"] = params["w_p"].T
             tensors |= {f"{key}_l{number}{way}": array for key, array in own.items()}
     options = {"bias": bool(cell.bias), "dropout": dropout, "bidirectional": len(first.params) == 2}
     sizes = int(first.sources[0].width or 0), int(cell.hidden_size), len(steps)
@@ -153,8 +149,9 @@ class Network(nn.Module):
         super().__init__()
         self.layers, self._modules_of, numbers = nn.ModuleList(), [], {}
         for step in program.steps:
-            key = tuple(map(id, jax.tree.leaves(step.params)))  # equal for nodes that share weights
-            if key and key not in numbers:
+            arrays = jax.tree.leaves(step.params)
+            key = step.layer, *map(id, arrays)  # equal for nodes that share weights
+            if arrays and key not in numbers:
                 numbers[key] = len(self.layers)
                 self.layers.append(_module(step))
             self._modules_of.append(numbers.get(key))
@@ -166,8 +163,14 @@ class Network(nn.Module):
 
     def forward(self, xs: Any, state: Any = None, lengths: Any = None) -> tuple[Any, Any]:
         """Returns `(ys, state)` for `xs [T, B, ...]`."""
+        if jax.tree.structure(xs) != jax.tree.structure(self._inputs):
+            wanted = list(self._inputs) if isinstance(self._inputs, dict) else "one tensor"
+            raise ValueError(f"xs must hold {wanted}, but is {describe(xs)}")
         values = dict(zip(jax.tree.leaves(self._inputs), jax.tree.leaves(xs), strict=True))
-        lengths = None if lengths is None else torch.as_tensor(lengths).long().cpu()
+        if lengths is not None:
+            lengths = as_lengths(to_numpy(lengths, "lengths"))
+            check_length_range(lengths, len(jax.tree.leaves(xs)[0]))
+            lengths = torch.tensor(lengths).long()
         values = {value: _masked(x, lengths) for value, x in values.items()}
         starts = self._by_layer(state)
         ends: list[list[Any]] = [[] for _ in self._sizes]

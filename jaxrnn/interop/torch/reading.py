@@ -85,10 +85,9 @@ def _read(path: Any) -> Any:
         with zipfile.ZipFile(path) as archive:
             if any(name.endswith("/constants.pkl") for name in archive.namelist()):
                 raise ValueError(f"it is TorchScript, which holds code. {_ONLY_WEIGHTS}")
-            # PyTorch writes checksums, but does not check them.
-            if all(i.CRC or not i.file_size for i in archive.infolist()) and (
-                bad := archive.testzip()
-            ):
+            # PyTorch writes checksums unless it is told not to, but never checks them.
+            has_checksums = all(info.CRC or not info.file_size for info in archive.infolist())
+            if has_checksums and (bad := archive.testzip()):
                 raise ValueError(f"it is damaged: the checksum of {bad!r} is wrong")
     torch = require("torch")
     # Training checkpoints often hold these plain values too, and none of them can run anything.
