@@ -84,6 +84,20 @@ def two_biases(params: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return b, np.pad(b_n, (len(b) - len(b_n), 0))
 
 
+def joint_lstm(
+    forget_bias: Any, kernel: Any, bias: Any, kernel_name: str, bias_name: str
+) -> Converted:
+    """The LSTM of TensorFlow.js and Haiku: one matrix, and a forget bias added at run time."""
+    rows, columns = shape = matrix_shape(kernel, kernel_name)
+    size = columns // 4
+    if columns % 4 or rows <= size:
+        raise ValueError(f"{kernel_name} must have shape [I+H, 4H], but has shape {shape}")
+    w_x, w_h = np.split(tensor(kernel, shape, kernel_name), [rows - size])
+    b = tensor(bias, (columns,), bias_name)
+    extra = np.repeat([0, 0, tensor(forget_bias, (), "forgetBias"), 0], size).astype(b.dtype)
+    return Converted(LSTM(size), cell_params(LSTM(size), "igfo", w_x, w_h, b, extra))
+
+
 def both_ways(directions: Sequence[Converted], merge: str = "concat") -> Converted:
     """A forward layer alone, or with its backward twin."""
     if len(directions) == 1:

@@ -12,7 +12,7 @@ from jaxrnn._checks import as_arrays, describe
 from jaxrnn._types import PyTree
 from jaxrnn.activations import parse, written_out
 from jaxrnn.graph._wiring import look_up, map_sources, sources_of
-from jaxrnn.interop._cells import Classic, Place, by_layer, recurrent_cells, state_sizes
+from jaxrnn.interop._places import Classic, Place, by_layer, recurrent_cells, state_sizes
 from jaxrnn.layers.base import Layer, check_layer, label_of
 from jaxrnn.layers.context import Context
 from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm

@@ -8,9 +8,15 @@ import numpy as np
 
 from jaxrnn._checks import describe
 from jaxrnn._types import PyTree
-from jaxrnn.interop._assemble import Converted, cell_params, finished, matrix_shape, trained
+from jaxrnn.interop._assemble import (
+    Converted,
+    cell_params,
+    finished,
+    joint_lstm,
+    matrix_shape,
+    trained,
+)
 from jaxrnn.interop._sources import pick
-from jaxrnn.interop.upstream import joint_lstm
 from jaxrnn.layers.base import Layer
 from jaxrnn.layers.recurrent import GRU
 

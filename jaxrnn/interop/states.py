@@ -12,7 +12,7 @@ from jaxrnn._checks import describe
 from jaxrnn._extras import require
 from jaxrnn._types import PyTree
 from jaxrnn.interop._assemble import to_numpy
-from jaxrnn.interop._cells import Place, by_layer, is_uniform, recurrent_cells, state_sizes
+from jaxrnn.interop._places import Place, by_layer, is_uniform, recurrent_cells, state_sizes
 from jaxrnn.layers.base import Layer
 from jaxrnn.layers.recurrent import LSTMState
 
@@ -128,14 +128,11 @@ def _by_cell(framework: str, array: np.ndarray, group: list[Place], size: int) -
         array = array.swapaxes(0, 1)
     if array.shape[: len(leading)] != leading or array.shape[len(leading) :][-1:] != (size,):
         axes = ["B", *leading, size] if framework == "onnx_layout_1" else [*leading, "B", size]
+        hint = ". For the state of a cell, name the framework 'torch_cell'"
         raise ValueError(
             f"the {framework} state of {group[0].name} must have shape "
             f"[{', '.join(map(str, axes))}], but has shape {given}"
-            + (
-                ". For the state of a cell, name the framework 'torch_cell'"
-                if framework == "torch"
-                else ""
-            )
+            + (hint if framework == "torch" else "")
         )
     return array.reshape(len(group), *array.shape[len(leading) :])
 

@@ -10,12 +10,13 @@ from jaxrnn.interop._assemble import (
     cell_params,
     finished,
     in_a_row,
+    joint_lstm,
     matrix_shape,
     tensor,
     to_numpy,
 )
 from jaxrnn.layers.base import Layer
-from jaxrnn.layers.recurrent import GRU, LSTM
+from jaxrnn.layers.recurrent import GRU
 
 
 def from_tfjs(
@@ -35,36 +36,19 @@ def from_tfjs(
         (1, [0.0, 1.0, 0.0, 0.0])
     """
     kernels: Any = lstmKernel
-    if not (
-        isinstance(kernels, list | tuple)
-        and kernels
-        and to_numpy(kernels[0], "lstmKernel").ndim == 2
-    ):
-        return finished(joint_lstm(forgetBias, lstmKernel, lstmBias, "lstmKernel", "lstmBias"))
     biases: Any = lstmBias
-    forget = to_numpy(forgetBias, "forgetBias")
-    if not isinstance(biases, list | tuple) or len(biases) != len(kernels):
-        raise ValueError(f"lstmBias must be a list of {len(kernels)} biases, like lstmKernel")
-    forget = tensor(
-        forget.repeat(1 if forget.ndim else len(kernels)), (len(kernels),), "forgetBias"
-    )
+    is_list = isinstance(kernels, list | tuple) and len(kernels) > 0
+    if not (is_list and to_numpy(kernels[0], "lstmKernel").ndim == 2):
+        return finished(joint_lstm(forgetBias, lstmKernel, lstmBias, "lstmKernel", "lstmBias"))
+    depth, forget = len(kernels), to_numpy(forgetBias, "forgetBias")
+    if not isinstance(biases, list | tuple) or len(biases) != depth:
+        raise ValueError(f"lstmBias must be a list of {depth} biases, like lstmKernel")
+    forget = tensor(forget if forget.ndim else forget.repeat(depth), (depth,), "forgetBias")
     cells = [
         joint_lstm(forget[k], kernel, biases[k], f"lstmKernel[{k}]", f"lstmBias[{k}]")
         for k, kernel in enumerate(kernels)
     ]
     return finished(in_a_row(cells))
-
-
-def joint_lstm(forget_bias: Any, kernel: Any, bias: Any, *names: str) -> Converted:
-    """An LSTM with one matrix, blocks i, g, f, o and a forget bias at run time, as Haiku's too."""
-    rows, columns = matrix_shape(kernel, names[0])
-    size = columns // 4
-    if columns % 4 or rows <= size:
-        raise ValueError(f"{names[0]} must have shape [I+H, 4H], but has shape {(rows, columns)}")
-    w_x, w_h = np.split(tensor(kernel, (rows, columns), names[0]), [rows - size])
-    b = tensor(bias, (columns,), names[1])
-    extra = np.repeat([0, 0, tensor(forget_bias, (), "forgetBias"), 0], size).astype(b.dtype)
-    return Converted(LSTM(size), cell_params(LSTM(size), "igfo", w_x, w_h, b, extra))
 
 
 def from_libnd4j(

@@ -15,10 +15,11 @@ from jaxrnn._extras import require
 from jaxrnn._types import PyTree
 from jaxrnn.interop._assemble import finished
 from jaxrnn.interop._sources import is_path, naming_file
-from jaxrnn.interop.keras.layers import Converter
+from jaxrnn.interop.keras._layers import Converter
 from jaxrnn.layers.base import Layer
 
 _MAX_CONFIG_BYTES, _MAX_EXPANSION = 2**24, 100
+_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])")
 
 
 def from_keras(source: Any) -> tuple[Layer, PyTree]:
@@ -69,18 +70,16 @@ def _read_file(path: Any) -> tuple[dict[str, Any], Iterator[np.ndarray]]:
         )
     with zipfile.ZipFile(path) as archive:
 
-        def read(member: str, limit: int = _MAX_CONFIG_BYTES) -> bytes:
+        def read(member: str, expansion: int = 0) -> bytes:
             info = archive.getinfo(member)
-            if info.file_size > max(
-                limit, _MAX_EXPANSION * info.compress_size * member.endswith("h5")
-            ):
+            if info.file_size > max(_MAX_CONFIG_BYTES, expansion * info.compress_size):
                 raise ValueError(f"its {member} would unpack to {info.file_size:,} bytes")
             return archive.read(info)
 
         version = json.loads(read("metadata.json"))["keras_version"]
         if not version.startswith("3."):  # Keras 2 has another hard_sigmoid, and other paths
             raise ValueError(f"Keras {version} saved it: load and save it again with Keras 3")
-        config, content = json.loads(read("config.json")), read("model.weights.h5")
+        config, content = json.loads(read("config.json")), read("model.weights.h5", _MAX_EXPANSION)
     return config, _weights(config, h5py.File(io.BytesIO(content), "r"), len(content))
 
 
@@ -101,9 +100,7 @@ def _weights(entry: dict[str, Any], group: Any, limit: int) -> Iterator[np.ndarr
     for key in "layers", "cells":
         counts: collections.Counter[str] = collections.Counter()
         for inner in config.get(key, ()):
-            name = re.sub(
-                r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", inner["class_name"]
-            ).lower()
+            name = _WORD_START.sub("_", inner["class_name"]).lower()
             numbered = f"{name}_{counts[name]}" if counts[name] else name
             counts[name] += 1
             if numbered in (members := _member(group, key)):

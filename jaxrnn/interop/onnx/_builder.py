@@ -58,11 +58,8 @@ class Builder:
         return self._constants[key].name
 
     def _declared(self, name: str, dtype: Any, shape: list[Any]) -> Any:
-        if (
-            not name
-            or name.startswith("/")
-            or name in [v.name for v in self._inputs + self._outputs]
-        ):
+        taken = [value.name for value in self._inputs + self._outputs]
+        if not name or name.startswith("/") or name in taken:
             raise ValueError(f"ONNX needs another name for the input or output {name!r}")
         helper = self._onnx.helper
         sizes = [n if n is None or isinstance(n, str) else int(n) for n in shape]

@@ -23,11 +23,9 @@ def write_cell(builder: Builder, step: Step, x: str, lengths: str, start: list[s
         return reordered(array, gate_order(cell), operator.order)
 
     w, r = (np.stack([theirs(p[key]).T for p in step.params]) for key in ("w_x", "w_h"))
-    b = (
-        np.stack([np.hstack([*map(theirs, two_biases(p))]) for p in step.params])
-        if cell.bias
-        else ""
-    )
+    b: Any = ""
+    if cell.bias:
+        b = np.stack([np.hstack([*map(theirs, two_biases(p))]) for p in step.params])
     inputs = [x, w, r, b, lengths, *start]
     if getattr(cell, "peepholes", False):
         peepholes = np.stack([np.hstack([p["p_i"], p["p_o"], p["p_f"]]) for p in step.params])
@@ -50,12 +48,12 @@ def write_cell(builder: Builder, step: Step, x: str, lengths: str, start: list[s
 def _activations(step: Step, ways: int) -> dict[str, Any]:
     cell: Any = step.layer
     chosen: list[tuple[str, Any]]
-    arguments = ["gate_activation", "activation"][not isinstance(cell, GRU) :]
     if isinstance(cell, LSTM):
         i, _, g, _ = cell.gate_activations
         require_settings(step, "ONNX", gate_activations=((i, i, g, i),))
         chosen = [("gate_activations", i), ("gate_activations", g)]
     else:
+        arguments = ["gate_activation", "activation"] if isinstance(cell, GRU) else ["activation"]
         chosen = [(argument, getattr(cell, argument)) for argument in arguments]
 
     attributes: dict[str, Any] = {}

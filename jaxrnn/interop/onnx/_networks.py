@@ -105,10 +105,8 @@ def _pairs(scope: Scope, nodes: list[Recurrent]) -> Iterator[Stage]:
             continue
         both = [unpaired[y] for name in join.input if (y := _origin(scope, name)) in unpaired]
         ways = sorted(node.direction for node in both)
-        if (
-            ways != ["forward", "reverse"]
-            or len({(n.inputs["X"], n.is_batch_major) for n in both}) > 1
-        ):
+        readings = {(node.inputs.get("X"), node.is_batch_major) for node in both}
+        if ways != ["forward", "reverse"] or len(readings) > 1:
             continue
         stage = Stage(both, join.output[0], _MERGES[join.op_type])
         for found, expected in _probes(stage, scope, stage.output):

@@ -94,8 +94,5 @@ def _lengths(node: Recurrent) -> Any:
         return node.scope.value(name) if name else ""
     except NotConstant:
         source = node.scope.producer(name)
-        return (
-            source.input[0]
-            if source is not None and source.op_type in ("Cast", "Identity")
-            else name
-        )
+        is_copy = source is not None and source.op_type in ("Cast", "Identity")
+        return source.input[0] if is_copy else name

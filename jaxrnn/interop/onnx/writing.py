@@ -11,7 +11,7 @@ from jaxrnn import graph
 from jaxrnn._arithmetic import LAYER_NORM_EPSILON
 from jaxrnn._extras import require
 from jaxrnn._types import PyTree
-from jaxrnn.interop._cells import Classic, state_sizes
+from jaxrnn.interop._places import Classic, state_sizes
 from jaxrnn.interop._program import Program, Step, Value, dense_activation
 from jaxrnn.interop.onnx._builder import Builder
 from jaxrnn.interop.onnx._cells import write_cell

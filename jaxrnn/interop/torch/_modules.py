@@ -17,7 +17,7 @@ from jaxrnn._arithmetic import LAYER_NORM_EPSILON
 from jaxrnn._checks import describe
 from jaxrnn._layout import as_lengths, check_length_range
 from jaxrnn.interop._assemble import to_numpy, two_biases
-from jaxrnn.interop._cells import Classic, is_uniform, state_sizes
+from jaxrnn.interop._places import Classic, is_uniform, state_sizes
 from jaxrnn.interop._program import Program, Step, dense_activation, require_settings
 from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm
 from jaxrnn.layers.recurrent import GRU, LSTM

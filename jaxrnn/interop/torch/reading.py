@@ -210,10 +210,8 @@ def _network(
     cell = _cell(rows, outputs, has_bias, is_projected, nonlinearity, f"{prefix}weight_hh{first}")
 
     def direction(suffix: str, width: int) -> Converted:
-        w_x, w_h = (
-            take(f"weight_ih{suffix}", rows, width),
-            take(f"weight_hh{suffix}", rows, outputs),
-        )
+        w_x = take(f"weight_ih{suffix}", rows, width)
+        w_h = take(f"weight_hh{suffix}", rows, outputs)
         biases = [take(f"bias_{side}{suffix}", rows) for side in ("ih", "hh") if has_bias]
         params = cell_params(cell, gate_order(cell), w_x.T, w_h.T, *biases)
         if is_projected:
@@ -222,7 +220,8 @@ def _network(
 
     layers = []
     for number in range(max(depth, 1)):
-        layers.append(both_ways([direction(f"_l{number}{w}" * bool(depth), width) for w in ways]))
+        suffixes = [f"_l{number}{way}" for way in ways] if depth else [""]
+        layers.append(both_ways([direction(suffix, width) for suffix in suffixes]))
         width = len(ways) * outputs
     if unused:
         raise ValueError(f"{prefix}{min(unused)} belongs to no layer of that network")

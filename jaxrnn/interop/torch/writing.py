@@ -1,6 +1,5 @@
 """To a PyTorch module."""
 
-import importlib
 from typing import Any
 
 from jaxrnn._extras import require
@@ -24,5 +23,6 @@ def to_torch(model: Layer, params: PyTree) -> Any:
         GRU(3, 8, num_layers=2, bidirectional=True)
     """
     require("torch")
-    modules = importlib.import_module("jaxrnn.interop.torch._modules")
-    return modules.build(Program(model, params, "PyTorch")).eval()
+    from jaxrnn.interop.torch._modules import build  # not sooner, since it imports PyTorch
+
+    return build(Program(model, params, "PyTorch")).eval()
