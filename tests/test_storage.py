@@ -195,6 +195,11 @@ def nested(depth):
     return rnn.Stack([nested(depth - 1)]) if depth else rnn.Dropout(0.1)
 
 
+class HashableDict(dict):
+    def __hash__(self):
+        return hash(tuple(self.items()))
+
+
 def test_a_refused_save_leaves_the_earlier_file(path, monkeypatch):
     round_trip(path, nested(40), {})
     before, params = path.read_bytes(), random_params(rnn.GRU(2), XS)
@@ -203,6 +208,8 @@ def test_a_refused_save_leaves_the_earlier_file(path, monkeypatch):
         (params, rnn.GRU(2), "model must be a layer"),
         (nested(60), {}, "nested more than"),
         (Leaky(()), {"key": jax.random.key(0)}, "params/key is an array"),
+        (Leaky(HashableDict(rate=0.1)), {}, "would not load again.*hashable"),
+        (Leaky(()), {enum.StrEnum("Part", "w").w: np.ones(1)}, "would not load again"),
     ]:
         with pytest.raises(ValueError, match=f"cannot save .*{cause}"):
             rnn.save(path, model, bad)

@@ -26,7 +26,8 @@ DTYPES = {
 class Describer:
     def __init__(self) -> None:
         self.tensors: dict[str, np.ndarray] = {}
-        self._names: dict[int, str] = {}  # of the user's own things, by identity
+        self.custom: dict[str, Any] = {}  # what `load` will have to be given
+        self._names: dict[int, str] = {}  # of those things, by identity
 
     def setting(self, value: Any) -> Any:
         if isinstance(value, enum.Enum):
@@ -78,7 +79,8 @@ class Describer:
     def _name(self, thing: Any) -> str:
         """Its own name, with a number if another has that name too, as two lambdas do."""
         if id(thing) not in self._names:
-            self._names[id(thing)] = numbered(name_of(thing), self._names.values())
+            name = self._names[id(thing)] = numbered(name_of(thing), self.custom)
+            self.custom[name] = thing
         return self._names[id(thing)]
 
 

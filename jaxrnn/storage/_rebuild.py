@@ -11,7 +11,7 @@ MAX_NESTING = 200
 TOO_DEEP = f"its description is nested more than {MAX_NESTING} deep, which is the limit"
 
 
-def parts(descriptions: list[Any]) -> Iterator[dict[str, Any]]:
+def _parts(descriptions: list[Any]) -> Iterator[dict[str, Any]]:
     """Every JSON object in the descriptions. It refuses deep nesting, so others can recurse."""
     level = descriptions
     for _ in range(MAX_NESTING + 1):
@@ -26,7 +26,7 @@ def parts(descriptions: list[Any]) -> Iterator[dict[str, Any]]:
 
 def check_custom(descriptions: list[Any], custom: Mapping[str, Any]) -> None:
     missing = {}
-    for part in parts(descriptions):
+    for part in _parts(descriptions):
         for kind in "class", "object", "instance":
             if isinstance(name := part.get(kind), str) and name not in custom:
                 is_plain = kind != "instance" and name.isidentifier()

@@ -7,7 +7,7 @@ import pathlib
 import secrets
 import shutil
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -22,10 +22,11 @@ from jaxrnn.layers.base import Layer, check_layer
 from jaxrnn.layers.context import Context
 from jaxrnn.storage._describe import DTYPES, Describer, name_of
 from jaxrnn.storage._fit import check_fit
-from jaxrnn.storage._rebuild import TOO_DEEP, Rebuilder, check_custom, parts
+from jaxrnn.storage._rebuild import TOO_DEEP, Rebuilder, check_custom
 
 FORMAT_VERSION = 1
 MAX_HEADER_BYTES = 8 * 2**20
+_PARTS = "model", "params"
 
 
 def save(path: str | os.PathLike[str], model: Layer, params: PyTree) -> None:
@@ -45,21 +46,21 @@ def save(path: str | os.PathLike[str], model: Layer, params: PyTree) -> None:
     """
     if not isinstance(path, str | os.PathLike):
         raise ValueError(f"save takes (path, model, params), but path is a {type(path).__name__}")
-    try:
+    with _naming_file("save", path):
         check_layer(model, "model")
         params, describer = as_arrays(params, "params"), Describer()
         check_fit(model, params, Context())
-        descriptions = [describer.setting(model), describer.params(params)]
-        list(parts(descriptions))  # what is too deep to load must not be saved
+        descriptions = describer.setting(model), describer.params(params)
         texts = [json.dumps(description, separators=(",", ":")) for description in descriptions]
+        try:
+            _rebuild(texts, describer.tensors, describer.custom)
+        except ValueError as error:
+            raise ValueError(f"it would not load again, because {error}") from error
         metadata = {"format": "jaxrnn", "format_version": str(FORMAT_VERSION)}
-        metadata |= {"model": texts[0], "params": texts[1]}
+        metadata |= dict(zip(_PARTS, texts, strict=True))
         metadata["crc32"] = _checksum(texts, describer.tensors)
         content = safetensors.numpy.save(describer.tensors, metadata)
         _check_header_size(content)
-    except (ValueError, RecursionError) as error:
-        cause = TOO_DEEP if isinstance(error, RecursionError) else error
-        raise ValueError(f"cannot save {os.fspath(path)}: {cause}") from error
     _replace(pathlib.Path(path).resolve(), content)
 
 
@@ -87,13 +88,23 @@ def load(
         8
     """
     custom = _by_name(custom)
-    try:
+    with _naming_file("load", path):
         metadata, tensors = _read(path)
-        model, params = _rebuild(metadata, tensors, custom)
+        texts = [metadata.get(part, "") for part in _PARTS]
+        loaded = _rebuild(texts, jax.tree.map(_on_device, tensors), custom)
+        # Last, so that a fault with a name of its own is reported by that name.
+        if "crc32" in metadata and metadata["crc32"] != _checksum(texts, tensors):
+            raise ValueError("its checksum is wrong: it was damaged or edited after it was saved")
+    return loaded
+
+
+@contextlib.contextmanager
+def _naming_file(verb: str, path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, RecursionError) as error:
         cause = TOO_DEEP if isinstance(error, RecursionError) else error
-        raise ValueError(f"cannot load {os.fspath(path)}: {cause}") from error
-    return model, params
+        raise ValueError(f"cannot {verb} {os.fspath(path)}: {cause}") from error
 
 
 def _by_name(custom: Any) -> Mapping[str, Any]:
@@ -143,25 +154,22 @@ def _check_format(metadata: dict[str, str]) -> None:
 
 
 def _rebuild(
-    metadata: dict[str, str], tensors: dict[str, np.ndarray], custom: Mapping[str, Any]
+    texts: list[str], tensors: dict[str, Any], custom: Mapping[str, Any]
 ) -> tuple[Layer, PyTree]:
-    texts, descriptions = [metadata.get(part, "") for part in ("model", "params")], []
-    for part, text in zip(("model", "params"), texts, strict=True):
+    descriptions = []
+    for part, text in zip(_PARTS, texts, strict=True):
         try:
             descriptions.append(json.loads(text))
         except json.JSONDecodeError as error:
             raise ValueError(f"its description of the {part} is not JSON: {error}") from None
     check_custom(descriptions, custom)
 
-    rebuilder = Rebuilder({name: _on_device(tensor) for name, tensor in tensors.items()}, custom)
+    rebuilder = Rebuilder(tensors, custom)
     model, params = rebuilder.setting(descriptions[0]), rebuilder.params(descriptions[1])
     check_layer(model, "its model")
     if rebuilder.unused:
         raise ValueError(f"its params have no place for the tensor {min(rebuilder.unused)!r}")
     check_fit(model, params, Context())
-    # Last, so that a fault with a name of its own is reported by that name.
-    if "crc32" in metadata and metadata["crc32"] != _checksum(texts, tensors):
-        raise ValueError("its checksum is wrong, so it was damaged or edited after it was saved")
     return model, params
 
 
