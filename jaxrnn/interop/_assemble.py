@@ -28,13 +28,18 @@ def to_numpy(value: Any, name: str) -> np.ndarray:
     return np.asarray(as_array(value, name))
 
 
-def tensor(value: Any, shape: Shape, name: str) -> np.ndarray:
-    """`value` in at least float32, so that sums of biases stay exact. Its shape is checked."""
+def widened(value: Any, name: str) -> np.ndarray:
+    """`value` in at least float32, which every library has, and which keeps sums of biases."""
     array = to_numpy(value, name)
-    check_shape(array, shape, name)
     if jnp.iscomplexobj(array):
         raise ValueError(f"{name} must be real, but has dtype {array.dtype}")
     return array if array.dtype == np.float64 else array.astype(np.float32)
+
+
+def tensor(value: Any, shape: Shape, name: str) -> np.ndarray:
+    """Like `widened`, and its shape is checked."""
+    check_shape(array := widened(value, name), shape, name)
+    return array
 
 
 def trained(value: Any, shape: Shape, name: str) -> np.ndarray:

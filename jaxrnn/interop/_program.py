@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from jaxrnn import graph
-from jaxrnn._checks import as_arrays, describe
+from jaxrnn._checks import as_arrays, describe, name_at
 from jaxrnn._types import PyTree
 from jaxrnn.activations import parse, written_out
 from jaxrnn.graph._wiring import look_up, map_sources, sources_of
+from jaxrnn.interop._assemble import widened
 from jaxrnn.interop._places import Classic, Place, by_layer, recurrent_cells, state_sizes
 from jaxrnn.layers.base import Layer, check_layer, label_of
 from jaxrnn.layers.context import Context
@@ -45,15 +46,18 @@ class Step(NamedTuple):
 
 
 class Program:
-    """Cells are in one spelling, so that those which compute the same are equal."""
+    """Cells are in one spelling, so that those which compute the same are equal.
+
+    Params are copies in one `dtype`, and two steps hold the same array only if they share weights.
+    """
 
     def __init__(self, model: Layer, params: PyTree, target: str):
         check_layer(model, "model")
-        params = jax.tree.map(np.asarray, as_arrays(params, "params"))
-        check_fit(model, params, Context())
         self.target = target
-        self.steps: list[Step] = []
         self._check_kinds(model, Context())
+        params, self.dtype = _in_one_dtype(params)
+        check_fit(model, params, Context())
+        self.steps: list[Step] = []
         self.layers: list[list[Place]] = by_layer(list(recurrent_cells(model)))
         self._places = {
             place.path: (number, direction)
@@ -152,6 +156,16 @@ class Program:
         place = self._places.get(ctx._path, (0, 0))
         self.steps.append(Step(_plain(layer), name, (x,), results, params, reverse, place))
         return results if isinstance(layer, graph.Split) else results[0]
+
+
+def _in_one_dtype(params: PyTree) -> tuple[PyTree, np.dtype]:
+    """float32, unless `apply` would compute in float64: NumPy's float64 alone does not make it."""
+    arrays = jax.tree.map_with_path(
+        lambda path, leaf: widened(leaf, name_at("params", path)), as_arrays(params, "params")
+    )
+    dtypes = {array.dtype for array in jax.tree.leaves(arrays)}
+    dtype = jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *dtypes))
+    return jax.tree.map(lambda array: array.astype(dtype), arrays), dtype
 
 
 def _plain(layer: Any) -> Any:

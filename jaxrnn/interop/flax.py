@@ -63,6 +63,8 @@ def _convert(module: Any, params: Any, where: str, as_direction: bool = False) -
         raise ValueError(
             f"{where} is a {kind}, but must be Flax's RNN, Bidirectional or one of {list(_GATES)}"
         )
+    if as_direction and kind != "RNN":  # an inner Bidirectional would ignore the direction
+        raise ValueError(f"{where} is a {kind}, but a direction must be an RNN")
 
     def inner(name: str, **options: bool) -> Converted:
         # A cell that was made inside a parent module keeps its params there, not under its RNN.

@@ -11,10 +11,10 @@ import numpy as np
 from jaxrnn._checks import describe
 from jaxrnn._extras import require
 from jaxrnn._types import PyTree
-from jaxrnn.interop._assemble import to_numpy
+from jaxrnn.interop._assemble import widened
 from jaxrnn.interop._places import Place, by_layer, is_uniform, recurrent_cells, state_sizes
 from jaxrnn.layers.base import Layer
-from jaxrnn.layers.recurrent import LSTMState
+from jaxrnn.layers.recurrent import LSTM, LSTMState
 
 # How each library groups the cells: all in one array, one array for each layer, or each alone.
 _STACKED, _BY_LAYER = ("mlcompute", "torch"), ("onnx", "onnx_layout_1")
@@ -44,7 +44,7 @@ def state_from(framework: str, model: Layer, state: Any) -> PyTree:
     """
     places = _places(framework, model)
     rank = 2 if framework in _ALONE else 4 if framework == "mlcompute" else 3
-    arrays = [to_numpy(leaf, "state") for leaf in _leaves(state, rank)]
+    arrays = [widened(leaf, "state") for leaf in _leaves(state, rank)]
     groups = _groups(framework, places)
     if len(arrays) != (count := sum(len(state_sizes(group[0].cell)) for group in groups)):
         raise ValueError(
@@ -100,6 +100,8 @@ def _places(framework: str, model: Layer) -> list[Place]:
     places = list(recurrent_cells(model))
     if not places:
         raise ValueError(f"{type(model).__name__} has no LSTM, GRU or Elman, and so no state")
+    if framework == "tfjs" and (others := [p.name for p in places if not isinstance(p.cell, LSTM)]):
+        raise ValueError(f"the tfjs state is an LSTM's, but the model has {others[0]}")
     return places
 
 
@@ -145,7 +147,7 @@ def _together(framework: str, array: np.ndarray, group: list[Place]) -> np.ndarr
 def _own_state(place: Place, state: PyTree) -> list[np.ndarray]:
     for label in place.path:
         state = state.get(label) if isinstance(state, dict) else None
-    arrays = [to_numpy(leaf, "state") for leaf in _leaves(state)]
+    arrays = [widened(leaf, "state") for leaf in _leaves(state)]
     if tuple(a.shape[-1] for a in arrays if a.ndim) != state_sizes(place.cell):
         raise ValueError(f"state does not fit {place.name}, for which it has {describe(state)}")
     return arrays

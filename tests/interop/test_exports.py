@@ -178,6 +178,47 @@ def test_a_torch_network_checks_its_arguments_and_tells_equal_weights_apart():
         module({"y": xs})
     with pytest.raises(ValueError, match="lengths must lie between"):
         module({"x": xs}, lengths=[1, 2, -1])
+    with pytest.raises(ValueError, match=r"lengths must have shape \[B\] = \(3,\)"):
+        module({"x": xs}, lengths=[1])
+    with pytest.raises(ValueError, match=r"xs must hold \[T, B, features\]"):
+        module({"x": xs[:, 0]})
+    with pytest.raises(ValueError, match=r"state must hold tensors of the shapes \[\(2, 3, 2\)\]"):
+        module({"x": xs}, torch.ones(3, B, 2))
+
+
+TAGGER = rnn.Stack([rnn.Embedding(7, 3), rnn.LSTM(4), rnn.GRU(4), rnn.Dense(2)])
+
+
+@pytest.mark.parametrize(
+    ("table", "others"), [("bfloat16", "bfloat16"), ("float16", "float32"), ("float64", "float32")]
+)
+def test_any_precision_is_exported_as_float32(table, others):
+    params = random_params(TAGGER, IDS, dtype=jnp.dtype(others))
+    params["0"]["table"] = normal(7, 3).astype(jnp.dtype(table))
+    in_float32 = jax.tree.map(lambda array: np.asarray(array, np.float32), params)
+    expected = rnn.apply(TAGGER, in_float32, IDS)[1]
+    by_torch = to_torch(TAGGER, params)(torch.tensor(IDS))[0].detach().numpy()
+    for found in run(to_onnx(TAGGER, params), IDS)[0], by_torch:
+        assert found.dtype == np.float32
+        assert_close(found, expected, 1e-5)
+
+
+@pytest.mark.usefixtures("x64")
+def test_in_64_bit_mode_one_float64_array_makes_the_whole_export_float64():
+    params = random_params(TAGGER, IDS, dtype=jnp.float32) | {"0": {"table": normal(7, 3)}}
+    found = to_torch(TAGGER, params)(torch.tensor(IDS))[0].detach().numpy()
+    assert_close(found, rnn.apply(TAGGER, jax.tree.map(np.float64, params), IDS)[1])
+    assert (
+        to_onnx(TAGGER, params).graph.output[0].type.tensor_type.elem_type
+        == onnx.TensorProto.DOUBLE
+    )
+
+
+def test_a_state_in_half_precision_becomes_float32_either_way():
+    model, theirs = rnn.GRU(2), torch.tensor(normal(1, B, 2)).bfloat16()
+    state = state_from("torch", model, theirs)
+    assert_same_bits(state, theirs[0].float().numpy())
+    assert torch.equal(state_to("torch", model, state.astype(jnp.bfloat16)), theirs.float())
 
 
 def test_torch_round_trip_with_dropout_and_a_projection():
@@ -251,3 +292,5 @@ def test_params_that_do_not_fit_are_refused():
     model = rnn.Stack([rnn.GRU(2), rnn.GRU(2)])
     with pytest.raises(ValueError, match="GRU '1' expects 3 input features, but gets 2"):
         to_onnx(model, dict.fromkeys("01", random_params(rnn.GRU(2), XS)))
+    with pytest.raises(ValueError, match=r"params\['w'\] must be real"):
+        to_torch(rnn.Dense(1, bias=False), {"w": [[1j]]})

@@ -108,6 +108,7 @@ def test_what_flax_modules_cannot_be_reproduced():
         ((linen.MGUCell(H, reset_gate=False), {}), "reset_gate=False"),
         ((nnx.Bidirectional(one, other, merge_fn=jnp.maximum),), "merge_fn"),
         ((nnx.Bidirectional(one, one),), "shares its weights"),
+        ((nnx.Bidirectional(one, nnx.Bidirectional(one, other)),), "a direction must be an RNN"),
     ]:
         with pytest.raises(ValueError, match=cause):
             from_flax(*arguments)

@@ -135,6 +135,12 @@ def test_twelve_layers_of_one_shape_keep_their_order(tmp_path):
     assert_close(rnn.apply(*both_forms(model, tmp_path), XS, time_major=False)[1], model(XS), 1e-5)
 
 
+def test_layer_norm_over_the_last_axis_by_its_number(tmp_path):
+    model = sequential(L.LayerNormalization(2, 1e-5), L.GRU(H), L.LayerNormalization(1, 1e-5))
+    found = rnn.last_output(*both_forms(model, tmp_path), XS, time_major=False)
+    assert_close(found, model(XS), 1e-5)
+
+
 def test_a_functional_model_in_a_row_in_bfloat16(tmp_path):
     xs = keras.Input((None, N))
     model = keras.Model(xs, L.Dense(2, dtype="bfloat16")(L.GRU(H)(xs)))
@@ -162,6 +168,11 @@ def branching():
     return keras.Model(xs, L.GRU(H)(xs, initial_state=L.GRU(H)(xs)))
 
 
+def one_relu_twice():
+    relu = L.ReLU(name="r")
+    return sequential(keras.Sequential([L.Dense(N), relu, L.Dense(N), relu]))
+
+
 def quantised():
     model = sequential(L.Dense(2))
     model.quantize("int8")
@@ -186,6 +197,8 @@ def quantised():
         (lambda: sequential(L.GRU(H), L.ReLU()), "must follow a Dense"),
         (lambda: sequential(L.Dense(2, lora_rank=1)), "lora_rank"),
         (quantised, "quantised"),
+        (one_relu_twice, "uses 'r' 2 times"),
+        (lambda: built(L.LayerNormalization(2, 1e-5), (None, 4, 5, N)), r"has axis=\[?2"),
         (branching, "reads more than the layer before it"),
         (dict, "must be a Keras layer or a path"),
     ],

@@ -285,6 +285,8 @@ def run_time_weights():
         (one_node("RNN", activations=["Affine"]), "no alpha or beta for its activation Affine"),
         (one_node(input_forget=1, activations=["Relu"] * 3), "input_forget"),
         (one_node(surprise=1), r"unknown attributes \['surprise'\]"),
+        (one_node("GRU", input_forget=1), r"unknown attributes \['input_forget'\]"),
+        (one_node("GRU", more=["", "", "", "B"]), r"\['P'\], which only an LSTM takes"),
         (
             two_layers(*relaid((0, 2, 1, 3)), upper={"more": ["lens"]}, shape=[0, 0, -1]),
             "GRU 'low' and LSTM 'high' have different sequence_lens",

@@ -74,6 +74,7 @@ def test_libnd4js_cell_by_name():
             lambda: state_from("keras", rnn.GRU(5), [START]),
             r"shape \[B, 5\], but has shape \(2, 4\)",
         ),
+        (lambda: state_from("tfjs", rnn.GRU(H), START), "is an LSTM's, but the model has GRU"),
         (lambda: state_to("keras", rnn.LSTM(H), START), "state does not fit LSTM"),
         (lambda: state_to("keras", rnn.Dense(H), ()), "has no LSTM, GRU or Elman"),
     ],

@@ -171,7 +171,10 @@ class Converter:
     def _layer_norm(self, entry: Entry) -> Converted:
         config = entry["config"]
         ours: dict[str, list[Any]] = {"epsilon": [1e-5], "center": [True], "scale": [True]}
-        ours |= {"rms_scaling": [False], "axis": [-1, [-1], [2 if self._has_time else 1]]}
+        ours |= {"rms_scaling": [False], "axis": [-1, [-1]]}
+        match entry:
+            case {"build_config": {"input_shape": [*leading, _]}}:
+                ours["axis"] += [len(leading), [len(leading)]]
         for name, allowed in ours.items():
             if config.get(name, allowed[0]) not in allowed:
                 raise ValueError(f"{_name(entry)} has {name}={config[name]}; ours is {allowed[0]}")

@@ -54,12 +54,23 @@ def _read_live(layer: Any) -> tuple[dict[str, Any], Iterator[np.ndarray]]:
         raise ValueError(f"source must be a Keras layer or a path, but is a {type(layer).__name__}")
     if not layer.built:
         raise ValueError(f"{layer.name!r} has no weights yet: build it, or call it once")
+    _check_uses(layer, keras)
     try:
         return keras.saving.serialize_keras_object(layer), iter(layer.get_weights())
     except (TypeError, NotImplementedError) as error:
         raise ValueError(
             f"{layer.name!r} has a setting that Keras cannot describe: {error}"
         ) from error
+
+
+def _check_uses(layer: Any, keras: Any) -> None:
+    """A `Sequential` runs a layer as often as it was added, but lists it once, in a config too."""
+    if isinstance(layer, keras.Sequential):
+        for name, count in collections.Counter(inner.name for inner in layer._layers).items():
+            if count > 1:
+                raise ValueError(f"{layer.name!r} uses {name!r} {count} times: give each a layer")
+    for inner in layer.layers if isinstance(layer, keras.Model) else ():
+        _check_uses(inner, keras)
 
 
 def _read_file(path: Any) -> tuple[dict[str, Any], Iterator[np.ndarray]]:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn._extras import require
@@ -47,9 +46,7 @@ class Builder:
 
     def _constant(self, value: Any) -> str:
         array = np.asarray(value, np.int64 if isinstance(value, list) else None)
-        if jnp.issubdtype(array.dtype, jnp.floating) or (
-            isinstance(value, np.ndarray) and array.ndim
-        ):
+        if array.dtype.kind == "f":
             array = array.astype(self.dtype)
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._constants:

@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxrnn._extras import require
 from jaxrnn.activations import Activation, Clipped, parse, written_out
 from jaxrnn.interop._assemble import Converted, cell_params, trained
 from jaxrnn.interop.onnx._operators import FUNCTIONS, OPERATORS
 from jaxrnn.interop.onnx._values import NotConstant, Scope, attributes
 
 _INPUTS = "X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"
-_ATTRIBUTES = {"activations", "activation_alpha", "activation_beta", "clip", "direction", "layout"}
-_ATTRIBUTES |= {"hidden_size", "input_forget", "linear_before_reset", "output_sequence"}
 
 
 class Recurrent:
@@ -75,8 +74,11 @@ class Recurrent:
             raise ValueError(f"{self} is quantised, or otherwise not ONNX's own operator")
         if self.direction not in ("forward", "reverse", "bidirectional"):
             raise ValueError(f"{self} has the unknown direction {self.direction!r}")
-        if unknown := sorted(set(self.settings) - _ATTRIBUTES):
+        schema = require("onnx.defs").get_schema(self.kind, self.scope.opset)
+        if unknown := sorted(self.settings.keys() - schema.attributes.keys()):
             raise ValueError(f"{self} has the unknown attributes {unknown}")
+        if unknown := sorted(self.inputs.keys() - {given.name for given in schema.inputs}):
+            raise ValueError(f"{self} has {unknown}, which only an LSTM takes")
         for role in "initial_h", "initial_c":
             name = self.inputs.get(role)
             if name and not (self.scope.is_run_time(name) or self.scope.is_zero(name)):

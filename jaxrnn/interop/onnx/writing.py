@@ -84,10 +84,7 @@ def to_onnx(model: Layer, params: PyTree, *, lengths: bool = False, state: bool 
 
 class _Writer:
     def __init__(self, program: Program, has_lengths: bool, has_state: bool):
-        arrays = jax.tree.leaves([step.params for step in program.steps])
-        self.builder = Builder(
-            np.float64 if any(a.dtype == np.float64 for a in arrays) else np.float32
-        )
+        self.builder = Builder(program.dtype)
         self.op, self.program = self.builder.op, program
         inputs = _named(program.inputs, "xs")
         self.names = {value: self.builder.input(name, *self._type(value)) for name, value in inputs}

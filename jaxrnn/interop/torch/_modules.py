@@ -14,7 +14,7 @@ from torch.nn.utils import rnn as packing
 
 from jaxrnn import graph
 from jaxrnn._arithmetic import LAYER_NORM_EPSILON
-from jaxrnn._checks import describe
+from jaxrnn._checks import check_shape, describe
 from jaxrnn._layout import as_lengths, check_length_range
 from jaxrnn.interop._assemble import to_numpy, two_biases
 from jaxrnn.interop._places import Classic, is_uniform, state_sizes
@@ -118,8 +118,7 @@ def _recurrent(steps: Sequence[Step], dropout: float = 0.0) -> nn.Module:
 
 def _holding(module: nn.Module, arrays: dict[str, np.ndarray]) -> nn.Module:
     """Fills a module that was made on the "meta" device, which draws no random numbers."""
-    dtype = np.float64 if any(a.dtype == np.float64 for a in arrays.values()) else np.float32
-    tensors = {key: torch.tensor(np.ascontiguousarray(a, dtype)) for key, a in arrays.items()}
+    tensors = {key: torch.tensor(np.ascontiguousarray(a)) for key, a in arrays.items()}
     module.load_state_dict(tensors, assign=True)
     return module
 
@@ -158,7 +157,7 @@ class Network(nn.Module):
         self._steps = [step._replace(params=()) for step in program.steps]
         self._activations = [dense_activation(step, "PyTorch") for step in program.steps]
         self._inputs, self._outputs = program.inputs, program.outputs
-        self._sizes = [(len(layer), len(state_sizes(layer[0].cell))) for layer in program.layers]
+        self._sizes = [(len(layer), state_sizes(layer[0].cell)) for layer in program.layers]
         self._is_stacked = is_uniform([place for layer in program.layers for place in layer])
 
     def forward(self, xs: Any, state: Any = None, lengths: Any = None) -> tuple[Any, Any]:
@@ -167,12 +166,18 @@ class Network(nn.Module):
             wanted = list(self._inputs) if isinstance(self._inputs, dict) else "one tensor"
             raise ValueError(f"xs must hold {wanted}, but is {describe(xs)}")
         values = dict(zip(jax.tree.leaves(self._inputs), jax.tree.leaves(xs), strict=True))
+        for value, x in values.items():
+            if x.ndim != (2 if value.is_ids else 3):
+                axes = "token ids [T, B]" if value.is_ids else "[T, B, features]"
+                raise ValueError(f"xs must hold {axes}, but holds {describe(x)}")
+        num_steps, num_rows = jax.tree.leaves(xs)[0].shape[:2]
         if lengths is not None:
             lengths = as_lengths(to_numpy(lengths, "lengths"))
-            check_length_range(lengths, len(jax.tree.leaves(xs)[0]))
+            check_shape(lengths, (num_rows,), "lengths", "[B]")
+            check_length_range(lengths, num_steps)
             lengths = torch.tensor(lengths).long()
         values = {value: _masked(x, lengths) for value, x in values.items()}
-        starts = self._by_layer(state)
+        starts = self._by_layer(state, num_rows)
         ends: list[list[Any]] = [[] for _ in self._sizes]
         for step, number, activation in zip(
             self._steps, self._modules_of, self._activations, strict=True
@@ -195,14 +200,20 @@ class Network(nn.Module):
         ys = jax.tree.map(lambda value: _masked(values[value], lengths), self._outputs)
         return ys, self._joined(ends)
 
-    def _by_layer(self, state: Any) -> list[Any]:
+    def _by_layer(self, state: Any, num_rows: int) -> list[Any]:
         if state is None:
             return [None] * len(self._sizes)
         arrays = [state] if isinstance(state, torch.Tensor) else list(state)
+        groups = self._sizes
+        if self._is_stacked:
+            groups = [(sum(ways for ways, _ in groups), groups[0][1])]
+        wanted = [(count, num_rows, size) for count, sizes in groups for size in sizes]
+        if (found := [tuple(getattr(array, "shape", ())) for array in arrays]) != wanted:
+            raise ValueError(f"state must hold tensors of the shapes {wanted}, but holds {found}")
         if self._is_stacked:
             return list(zip(*(array.split(self._sizes[0][0]) for array in arrays), strict=True))
         remaining = iter(arrays)
-        return [list(itertools.islice(remaining, count)) for _, count in self._sizes]
+        return [list(itertools.islice(remaining, len(sizes))) for _, sizes in self._sizes]
 
     def _joined(self, ends: list[list[Any]]) -> Any:
         if self._is_stacked:
