@@ -10,11 +10,23 @@ from jaxrnn.layers.recurrent import GRU, LSTM
 
 
 def from_equinox(cell: Any) -> tuple[Layer, PyTree]:
-    """Returns `(model, params)` for an `equinox.nn.LSTMCell` or `GRUCell`.
+    """Converts an Equinox cell to `(model, params)`.
+
+    Equinox's cells take one step of one row. The model takes whole batches, `xs [T, B, I]`.
+
+    Args:
+        cell: an `equinox.nn.LSTMCell` or `GRUCell`, such as an attribute of a larger module.
+
+    Returns:
+        An `LSTM` or a `GRU`, and its params, with `w_x [I, GH]` and `w_h [H, GH]` for G gates.
+
+    Raises:
+        ValueError: for any other module, and for a subclass, which could compute anything.
 
     Example:
         >>> import equinox as eqx
-        >>> from_equinox(eqx.nn.GRUCell(3, 8, key=jax.random.key(0)))[1]["w_x"].shape
+        >>> model, params = from_equinox(eqx.nn.GRUCell(3, 8, key=jax.random.key(0)))
+        >>> params["w_x"].shape
         (3, 24)
     """
     nn = require("equinox").nn

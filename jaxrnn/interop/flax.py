@@ -29,19 +29,30 @@ _GATES |= {"MGUCell": "ffn", "SimpleCell": [""]}
 
 
 def from_flax(module: Any, params: Mapping[str, Any] | None = None) -> tuple[Layer, PyTree]:
-    """Returns `(model, params)` for a Flax cell, `RNN` or `Bidirectional`, from linen or nnx.
+    """Converts a Flax cell, `RNN` or `Bidirectional`, from linen or nnx, to `(model, params)`.
 
     Flax is batch-major by default, so give `apply` `time_major=False`, and `seq_lengths` as
-    `lengths`.
+    `lengths`. What Flax does by itself, such as a `carry_init` of your own, gives a warning.
 
     Args:
-        module: the module.
-        params: for linen, its variables, with or without the outer "params".
+        module: an LSTM, GRU, simple or MGU cell; an `RNN` of one; or a `Bidirectional` of two
+            `RNN`s. Of a larger model, give that part.
+        params: for linen, the variables of `module`, with or without the outer `"params"`. An nnx
+            module holds its own.
+
+    Returns:
+        A model from `[B, T, I]` to `[B, T, H]`, or `[B, T, 2H]` for two directions side by side,
+            and its params in float32 or wider.
+
+    Raises:
+        ValueError: for a subclass, a `ConvLSTMCell`, `reset_gate=False`, a `merge_fn` that
+            `Bidirectional` lacks, or one `RNN` for both directions.
 
     Example:
         >>> from flax import nnx
-        >>> from_flax(nnx.RNN(nnx.GRUCell(3, 8, rngs=nnx.Rngs(0))))[0] == GRU(8)
-        True
+        >>> model, params = from_flax(nnx.RNN(nnx.GRUCell(3, 8, rngs=nnx.Rngs(0))))
+        >>> model.hidden_size, params["w_x"].shape
+        (8, (3, 24))
     """
     linen, nnx = require("flax.linen"), require("flax.nnx")
     if isinstance(module, nnx.Module) and params is None:

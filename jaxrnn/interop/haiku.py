@@ -22,17 +22,27 @@ from jaxrnn.layers.recurrent import GRU
 
 
 def from_haiku(params: Mapping[str, Any], *, name: str | None = None) -> tuple[Layer, PyTree]:
-    """Returns `(model, params)` for the `hk.LSTM` or `hk.GRU` among a Haiku model's params.
+    """Converts the `hk.LSTM` or `hk.GRU` among a Haiku model's params to `(model, params)`.
+
+    It takes one core, and does not need Haiku. For a `DeepRNN`, convert each core by its `name`.
 
     Args:
-        params: what the transformed function's `init` returned, with any other modules beside.
-        name: the cell's module, such as "encoder/lstm", if there are several. An LSTM's params look
-            like any linear layer's, so it also needs this if its name does not contain "lstm".
+        params: what the transformed function's `init` returned. Other modules are left out.
+        name: the core's module, such as `"encoder/lstm"`, if there are several. An LSTM's params
+            look like a linear layer's, so one whose name lacks "lstm" is found only by this.
+
+    Returns:
+        An `LSTM`, or a `GRU` with `reset_after=False`, from `[T, B, I]` to `[T, B, H]`, and its
+            params. The 1 that Haiku adds to the forget gate at run time is part of `b`.
+
+    Raises:
+        ValueError: if there is no such core, or there are several and no `name`.
 
     Example:
-        >>> weights = {"lstm/linear": {"w": np.ones((5, 8)), "b": np.zeros(8)}}
-        >>> from_haiku(weights)[1]["w_x"].shape
-        (3, 8)
+        >>> weights = {"lstm/linear": {"w": jnp.ones((5, 8)), "b": jnp.zeros(8)}}
+        >>> model, params = from_haiku(weights)
+        >>> params["w_x"].shape, params["w_h"].shape
+        ((3, 8), (2, 8))
     """
     if not (isinstance(params, Mapping) and all(isinstance(p, Mapping) for p in params.values())):
         raise ValueError(f"params must be a dict of Haiku's modules, but is {describe(params)}")

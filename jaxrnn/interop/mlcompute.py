@@ -35,12 +35,15 @@ def from_mlcompute(
     gate_activations: Sequence[Activation] = ("sigmoid", "sigmoid", "tanh", "sigmoid"),
     output_result_activation: Activation = "tanh",
 ) -> tuple[Layer, PyTree]:
-    """Returns `(model, params)` for the arguments of `MLCLSTMLayer`'s constructors.
+    """Converts the arguments of `MLCLSTMLayer`'s constructors to `(model, params)`.
 
     Each list holds one tensor per gate, `4 * L * D` for L layers and D directions. The gates are
-    input, "hidden" (forget), cell and output. Gate g of layer l and direction d is at index
-    `(d * L + l) * 4 + g`.
-    States convert by `state_from("mlcompute", ...)` and `state_to`.
+    input, "hidden" (forget), cell and output, and gate g of layer l and direction d is at
+
+        (d * L + l) * 4 + g
+
+    This follows ML Compute's headers, and has not been compared with ML Compute itself. States
+    convert by `state_from("mlcompute", ...)` and `state_to`.
 
     Args:
         descriptor: a dict with `inputSize` and `hiddenSize`, and any of `layerCount`, `usesBiases`,
@@ -50,11 +53,19 @@ def from_mlcompute(
             `last_output`. Whatever the `resultMode`, `apply` returns the state too.
         input_weights: row-major `[H, I]`, flat or shaped. Above the first layer, I is `D * H`.
         hidden_weights: row-major `[H, H]`, flat or shaped.
-        peephole_weights: `[H]`, or None for a gate without one. The output gate's sees the new cell
-            state, and the others see the old one.
+        peephole_weights: `[H]`, or `None` for a gate without one. The output gate's sees the new
+            cell state, and the others see the old one.
         biases: `[H]`. Without them, a layer that uses biases starts with zeros.
-        gate_activations: one for each gate, as `jaxrnn.activations` names them.
+        gate_activations: one for each gate, as `jaxrnn.activations` names them. All layers and
+            directions have the same four.
         output_result_activation: the activation of the cell state.
+
+    Returns:
+        An `LSTM` or a `Bidirectional`, or a `Stack` of them labelled `"0"`, `"1"`, ..., from
+            `[T, B, I]` to `[T, B, D * H]`, and its params.
+
+    Raises:
+        ValueError: for an unknown field, a list of the wrong length or a tensor of the wrong size.
 
     Example:
         >>> weights = [[0.1, 0.2]] * 8, [[0.3]] * 8

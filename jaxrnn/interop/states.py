@@ -23,23 +23,39 @@ _C_FIRST = "flax", "tfjs"
 
 
 def state_from(framework: str, model: Layer, state: Any) -> PyTree:
-    """Returns another library's recurrent `state` as the `state` that `apply` and `step` take.
+    """Converts another library's recurrent state to the `state` that `apply` and `step` take.
 
     With L layers, D directions and B rows, the layouts are these. A GRU or a plain RNN has no `c`.
 
-        "mlcompute"       (h, c), each [L, D, B, H]
-        "torch"           (h, c), each [L * D, B, H]; or as for ONNX, if the layers differ
-        "onnx"            [h, c, h, c, ...], layer by layer, each [D, B, H]
-        "onnx_layout_1"   the same, each [B, D, H]
-        "keras"           [h, c, h, c, ...], cell by cell, each [B, H]
-        "torch_cell", "equinox", "haiku", "libnd4j"    (h, c), each [B, H]
-        "flax"            (c, h), or a pair of those for two directions
-        "tfjs"            (c, h), which are lists for several cells
+    | `framework` | State |
+    |---|---|
+    | `"torch"` | `(h, c)`, each `[L * D, B, H]`; or as for ONNX, if the layers differ |
+    | `"onnx"` | `[h, c, h, c, ...]`, layer by layer, each `[D, B, H]` |
+    | `"onnx_layout_1"` | the same, each `[B, D, H]` |
+    | `"keras"` | `[h, c, h, c, ...]`, cell by cell, each `[B, H]` |
+    | `"torch_cell"`, `"equinox"`, `"haiku"` | `(h, c)`, each `[B, H]` |
+    | `"flax"` | `(c, h)`, each `[B, H]`; or a pair of those for two directions |
+    | `"tfjs"` | `(c, h)`, each `[B, H]`, or each a list for several cells |
+    | `"libnd4j"` | `h [B, H]` |
+    | `"mlcompute"` | `(h, c)`, each `[L, D, B, H]` |
+
+    Args:
+        framework: a name from the table.
+        model: the model that will take the state. Only its `LSTM`, `GRU` and `Elman` cells may
+            have state.
+        state: the other library's arrays or tensors. They pass through NumPy, so they cannot be
+            traced by `jit` or `grad`.
+
+    Returns:
+        The state of `model`, with arrays `[B, H]` in float32 or wider.
+
+    Raises:
+        ValueError: if the number of arrays or a shape does not fit `model`.
 
     Example:
         >>> import jaxrnn as rnn
         >>> model = rnn.Stack([rnn.GRU(4), rnn.GRU(4)])
-        >>> jax.tree.map(jnp.shape, state_from("torch", model, np.zeros((2, 8, 4))))
+        >>> jax.tree.map(jnp.shape, state_from("torch", model, jnp.zeros((2, 8, 4))))
         {'0': (8, 4), '1': (8, 4)}
     """
     places = _places(framework, model)
@@ -67,9 +83,19 @@ def state_from(framework: str, model: Layer, state: Any) -> PyTree:
 
 
 def state_to(framework: str, model: Layer, state: PyTree) -> Any:
-    """Returns `state` in another library's layout, as listed under `state_from`.
+    """Converts the state that `apply` or `step` returned to another library's layout.
 
-    Its arrays are tensors for PyTorch, and NumPy arrays otherwise.
+    Args:
+        framework: a name from the table of `state_from`, which also gives the shapes.
+        model: the model that the state belongs to.
+        state: its state, with arrays `[B, H]`. They pass through NumPy, so they cannot be traced
+            by `jit` or `grad`.
+
+    Returns:
+        Tensors on the CPU for PyTorch, and NumPy arrays otherwise, in float32 or wider.
+
+    Raises:
+        ValueError: if `state` does not fit `model`, or the library has no layout for it.
 
     Example:
         >>> import jaxrnn as rnn

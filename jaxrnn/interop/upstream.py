@@ -22,16 +22,24 @@ from jaxrnn.layers.recurrent import GRU
 def from_tfjs(
     forgetBias: ArrayLike, lstmKernel: ArrayLike, lstmBias: ArrayLike
 ) -> tuple[Layer, PyTree]:
-    """Returns `(model, params)` for `basicLSTMCell`'s weights, with `forgetBias` added into `b`.
+    """Converts the weights of `basicLSTMCell` or `multiRNNCell` to `(model, params)`.
+
+    Use it to move ported code up to layers. It does not read TensorFlow.js's model files.
 
     Args:
-        forgetBias: a scalar.
-        lstmKernel: `[I+H, 4H]`. For the cells of a `multiRNNCell`, give a list of kernels and one
-            of biases, and either one `forgetBias` or a list; the model is then a `Stack`.
-        lstmBias: `[4H]`.
+        forgetBias: a scalar; for several cells, one for all or a list.
+        lstmKernel: `[I+H, 4H]`, with blocks i, g, f, o; or a list with one for each cell.
+        lstmBias: `[4H]`, or likewise a list.
+
+    Returns:
+        An `LSTM` from `[T, B, I]` to `[T, B, H]`, or for several cells a `Stack` labelled `"0"`,
+            `"1"`, ..., and its params, with `forgetBias` added into `b`.
+
+    Raises:
+        ValueError: if the shapes, or the lengths of the lists, do not fit one another.
 
     Example:
-        >>> model, params = from_tfjs(1.0, np.ones((3, 4)), np.zeros(4))
+        >>> model, params = from_tfjs(1.0, jnp.ones((3, 4)), jnp.zeros(4))
         >>> model.hidden_size, params["b"].tolist()
         (1, [0.0, 1.0, 0.0, 0.0])
     """
@@ -54,16 +62,27 @@ def from_tfjs(
 def from_libnd4j(
     *weights: ArrayLike, linearBeforeReset: bool | None = None, **named: ArrayLike
 ) -> tuple[Layer, PyTree]:
-    """Returns `(model, params)` for the weights of libnd4j's GRU, by position or by name.
+    """Converts the weights of `gruCell`, `gruCellFused` or `gruTimeLoop` to `(model, params)`.
+
+    Use it to move ported code up to layers. It does not read Deeplearning4j's model files.
 
     Args:
-        weights: `Wx [I, 3H]`, `Wh [H, 3H]` and `b [3H]`, of `gruCellFused` or `gruTimeLoop`; or
+        *weights: `Wx [I, 3H]`, `Wh [H, 3H]` and `b [3H]`, of `gruCellFused` or `gruTimeLoop`; or
             `Wru [I+H, 2H]`, `Wc [I+H, H]`, `bru [2H]` and `bc [H]`, of `gruCell`.
-        linearBeforeReset: as in `gruCellFused`, where it is true by default.
+        linearBeforeReset: what you gave `gruCellFused` or `gruTimeLoop`, where it is true by
+            default. It becomes `reset_after`, and cannot be true for `gruCell`'s weights.
+        **named: the same weights, by those names.
+
+    Returns:
+        A `GRU` from `[T, B, I]` to `[T, B, H]`, and its params.
+
+    Raises:
+        ValueError: if the weights are neither of the two sets, or their shapes do not fit.
 
     Example:
-        >>> from_libnd4j(np.ones((5, 6)), np.ones((2, 6)), np.zeros(6))[0].reset_after
-        True
+        >>> model, params = from_libnd4j(jnp.ones((5, 6)), jnp.ones((2, 6)), jnp.zeros(6))
+        >>> model.reset_after, params["w_x"].shape
+        (True, (5, 6))
     """
     is_fused = len(weights) + len(named) == 3
     names = ["Wx", "Wh", "b"] if is_fused else ["Wru", "Wc", "bru", "bc"]

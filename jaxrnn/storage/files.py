@@ -32,8 +32,20 @@ _PARTS = "model", "params"
 def save(path: str | os.PathLike[str], model: Layer, params: PyTree) -> None:
     """Writes `model` and its `params` to one safetensors file, which `load` reads back exactly.
 
-    The file appears whole or not at all, so a save that fails or is killed leaves an earlier one as
-    it was. Of your own layers it holds the name and the settings, and of your functions the name.
+    Use it for a finished model. It has no place for an optimizer's state: to resume training, use
+    orbax.
+
+    Args:
+        path: the file, in a folder that exists. It appears whole or not at all, so a save that
+            fails or is killed leaves an earlier one as it was.
+        model: any layer. Of your own layers the file holds the name and the settings, and of your
+            functions the name, but never code.
+        params: its params: plain dicts, tuples and lists of arrays of any shape, not traced.
+
+    Raises:
+        ValueError: for whatever `load` would refuse, such as params whose shapes contradict a
+            layer's settings.
+        OSError: if the file cannot be written.
 
     Example:
         >>> import jaxrnn as rnn, tempfile
@@ -67,16 +79,23 @@ def save(path: str | os.PathLike[str], model: Layer, params: PyTree) -> None:
 def load(
     path: str | os.PathLike[str], *, custom: Mapping[str, Any] | Iterable[Any] = ()
 ) -> tuple[Layer, PyTree]:
-    """Returns the `(model, params)` that `save` wrote. It never runs or imports what a file names.
+    """Reads the `(model, params)` that `save` wrote. It never runs or imports what a file names.
 
     Args:
-        path: the file. One that is damaged, foreign or of a later format raises `ValueError`.
-        custom: your own layer classes and functions that the model uses: a list of them, or a dict
-            from their saved names, which the error for a missing one gives.
+        path: the file. For another library's weights, see `jaxrnn.interop`.
+        custom: your own layer classes and functions that the model uses, as a list. For one that
+            has been renamed or is a `lambda`, give a dict from the saved names, which the error
+            for a missing one lists.
 
     Returns:
-        An equal model, and params with the same tree, dtypes and bits. They are JAX arrays, except
-        that 64-bit ones stay NumPy arrays unless JAX has 64 bits enabled.
+        An equal model, and params with the same tree, shapes, dtypes and bits. They are JAX arrays
+            on the default device, except that 64-bit ones stay NumPy arrays outside JAX's 64-bit
+            mode.
+
+    Raises:
+        ValueError: if the file is damaged, foreign or of a later format, or needs something that
+            `custom` lacks.
+        OSError: if the file cannot be read.
 
     Example:
         >>> import jaxrnn as rnn, tempfile

@@ -23,21 +23,31 @@ _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])")
 
 
 def from_keras(source: Any) -> tuple[Layer, PyTree]:
-    """Returns `(model, params)` for a Keras 3 layer, a model of layers in a row, or its file.
+    """Converts a Keras 3 layer, a model of layers in a row, or its file to `(model, params)`.
 
-    A model becomes a `Stack` labelled with its layers' names. Keras is batch-major, so give `apply`
-    `time_major=False`. Where it has `return_sequences=False`, call `last_output`; and where it
-    makes its own mask, give that as `mask`.
+    Keras is batch-major, so give `apply` `time_major=False`. Where it has `return_sequences=False`,
+    call `last_output`. What Keras does by itself gives a warning: give `apply` its `mask`, and the
+    `state` of a stateful layer.
 
     Args:
         source: a built layer or model, or the path of a `.keras` file. Of a file, only the config
-            and the arrays are read: that needs h5py, and does not run Keras.
+            and the arrays are read: that needs h5py, and does not run Keras. Keras 2, `.h5` and
+            sharded files cannot be read.
+
+    Returns:
+        A model from `[B, T, I]`, or token ids `[B, T]`, to `[B, T, O]`, and its params in float32
+            or wider. A Keras model becomes a `Stack` labelled with its layers' names.
+
+    Raises:
+        ValueError: for a damaged file, and for what cannot be reproduced exactly, such as a class
+            of your own, a branch, or a layer that is used twice. It names the layer.
 
     Example:
         >>> import keras
         >>> layer = keras.layers.GRU(8, recurrent_initializer="he_normal")
         >>> layer.build((None, None, 3))
-        >>> from_keras(layer)[1]["w_x"].shape
+        >>> model, params = from_keras(layer)
+        >>> params["w_x"].shape
         (3, 24)
     """
     with naming_file(source):

@@ -19,16 +19,25 @@ from jaxrnn.stack import Reverse
 
 
 def from_onnx(source: Any, *, name: str | None = None) -> tuple[Layer, PyTree]:
-    """Returns `(model, params)` for the LSTM, GRU or RNN nodes in an ONNX model.
+    """Converts the LSTM, GRU or RNN nodes of an ONNX model to `(model, params)`.
 
-    Nodes that feed one another through nothing but changes of layout become one `Stack`, labelled
-    "0", "1", ... The rest of the graph is left out. A node's initial states and `sequence_lens` are
-    `apply`'s `state` and `lengths`, and `layout=1` is its `time_major=False`. `ys` is
-    `[T, B, D * H]`.
+    Nodes that feed one another through nothing but changes of layout are one network. The rest of
+    the graph is left out. A node's initial states and `sequence_lens` are `apply`'s `state` and
+    `lengths`, and `layout=1` is its `time_major=False`. As in onnxruntime, `clip` bounds what
+    enters the gates, and not the cell state.
 
     Args:
-        source: a `ModelProto` or a path. External data is read only from the model's folder.
+        source: a `ModelProto` or a path. A model with external data needs the path, and that data
+            is read only from the model's folder.
         name: which network, by its first node, if there are several. The error lists them.
+
+    Returns:
+        A model from `[T, B, I]` to `[T, B, D * H]` for D directions, and its params in float32 or
+            wider. Several layers become a `Stack` labelled `"0"`, `"1"`, ...
+
+    Raises:
+        ValueError: for a damaged file; if there is no network, or several and no `name`; and for
+            what cannot be reproduced exactly, such as quantised weights or a fixed initial state.
 
     Example:
         >>> import jaxrnn as rnn

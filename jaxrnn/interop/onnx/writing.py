@@ -52,22 +52,29 @@ _ACTIVATIONS: dict[str, Callable[..., str]] = {
 
 
 def to_onnx(model: Layer, params: PyTree, *, lengths: bool = False, state: bool = False) -> Any:
-    """Returns an `onnx.ModelProto` that computes what `apply` does without a key.
-
-    It covers stacks and graphs of `LSTM`, `GRU`, `Elman`, `Bidirectional`, `Reverse`, `Residual`,
-    `Dense`, `Embedding`, `LayerNorm` and `Dropout`, joined by `Split`, `Concatenate`, `Add` and
-    `Multiply`. Anything else, and what ONNX's recurrent operators lack, raises `ValueError`.
-
-    The input `xs` is `[T, B, features]`, or int64 token ids `[T, B]`, and the output is `ys`. T and
-    B are dynamic. A graph's named inputs and outputs keep their names, and a tuple is `ys_0`,
-    `ys_1`.
+    """Exports an ONNX model, of opset 17, that computes what `apply` does without a key.
 
     Args:
-        model: the model.
-        params: its params. Half precision is written as float32.
-        lengths: add the int32 input `lengths`, `[B]`.
-        state: add the inputs `h_0`, `c_0`, `h_1`, ... and the outputs `new_h_0`, `new_c_0`, ..., in
-            the layout and the order of `state_to("onnx", ...)`.
+        model: a stack or graph of `LSTM`, `GRU`, `Elman`, `Bidirectional`, `Reverse`, `Residual`,
+            `Dense`, `Embedding`, `LayerNorm` and `Dropout`, joined by `Split`, `Concatenate`, `Add`
+            and `Multiply`.
+        params: its params. The export is float32, so for half precision it matches `apply` on the
+            params cast to float32. In JAX's 64-bit mode, any float64 param makes it float64, which
+            onnxruntime's LSTM cannot run.
+        lengths: add the int32 input `lengths [B]`, for padded batches. A mask with holes and
+            `reset` cannot be exported.
+        state: add the inputs `h_0`, `c_0`, `h_1`, ... and the outputs `new_h_0`, `new_c_0`, ...,
+            for streaming. Each is `[D, B, H]`, as `state_to("onnx", ...)` gives them. Without
+            them, every call starts from zeros.
+
+    Returns:
+        An `onnx.ModelProto` from `xs [T, B, I]`, or int64 token ids `[T, B]`, to `ys [T, B, O]`,
+            with T and B dynamic. A graph's named inputs and outputs keep their names, and a tuple
+            of outputs is `ys_0`, `ys_1`, ...
+
+    Raises:
+        ValueError: for any other layer, and for what ONNX's recurrent operators lack, such as
+            `projection_size`. It names the layer and the setting.
 
     Example:
         >>> import jaxrnn as rnn

@@ -162,7 +162,8 @@ class Network(nn.Module):
 
     def forward(self, xs: Any, state: Any = None, lengths: Any = None) -> tuple[Any, Any]:
         """Returns `(ys, state)` for `xs [T, B, ...]`."""
-        if jax.tree.structure(xs) != jax.tree.structure(self._inputs):
+        structure: Any = jax.tree.structure(self._inputs)
+        if structure != jax.tree.structure(xs):
             wanted = list(self._inputs) if isinstance(self._inputs, dict) else "one tensor"
             raise ValueError(f"xs must hold {wanted}, but is {describe(xs)}")
         values = dict(zip(jax.tree.leaves(self._inputs), jax.tree.leaves(xs), strict=True))

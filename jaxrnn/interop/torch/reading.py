@@ -39,23 +39,33 @@ def from_torch(
     nonlinearity: str | None = None,
     dropout: float | None = None,
 ) -> tuple[Layer, PyTree]:
-    """Returns `(model, params)` for the `LSTM`, `GRU` or `RNN`, or the cell, in a PyTorch model.
+    """Converts the `LSTM`, `GRU` or `RNN`, or the cell, in a PyTorch model to `(model, params)`.
 
-    One layer becomes a cell or a `Bidirectional`, and several a `Stack` labelled "0", "1", ... The
-    layers around it are left out. For `batch_first`, give `apply` `time_major=False`.
+    The layers around it are left out. For `batch_first`, give `apply` `time_major=False`.
 
     Args:
-        source: a module; a state dict, at any depth in other dicts; or the path of a checkpoint,
-            which is read with `weights_only=True`, or of a safetensors file.
-        name: which network, such as "encoder.rnn", if there are several. The error lists them.
-        nonlinearity: "tanh" or "relu" for a plain RNN, since a state dict does not record it.
-        dropout: between layers, which a state dict does not record either. By default there is
-            none.
+        source: a module; a state dict, at any depth in other dicts; or the path of a safetensors
+            file or a checkpoint. That is read with `weights_only=True`, so it cannot hold modules.
+        name: which network, such as `"encoder.rnn"`, if there are several. The error lists them.
+        nonlinearity: `"tanh"` or `"relu"`. A plain RNN's state dict needs it, since it does not
+            record it. It cannot override a module's own.
+        dropout: the rate between layers, if you will train further. A state dict does not record
+            it either, and by default has none. It cannot override a module's own.
+
+    Returns:
+        A model from `[T, B, I]` to `[T, B, D * H]` for D directions, and its params in float32 or
+            wider. One layer becomes a cell or a `Bidirectional`, and several a `Stack` labelled
+            `"0"`, `"1"`, ...
+
+    Raises:
+        ValueError: for a damaged file; if there is no network, or several and no `name`; and for
+            what cannot be reproduced exactly, such as hooks or quantised weights.
 
     Example:
         >>> weights = {"rnn.weight_ih_l0": jnp.ones((24, 3)), "rnn.weight_hh_l0": jnp.ones((24, 8))}
-        >>> from_torch(weights)[0] == GRU(8, bias=False)
-        True
+        >>> model, params = from_torch(weights)
+        >>> type(model).__name__, params["w_x"].shape
+        ('GRU', (3, 24))
     """
     if nonlinearity not in (None, "tanh", "relu"):
         raise ValueError(f"nonlinearity must be 'tanh' or 'relu', but is {nonlinearity!r}")

@@ -9,12 +9,25 @@ from jaxrnn.layers.base import Layer
 
 
 def to_torch(model: Layer, params: PyTree) -> Any:
-    """Returns a PyTorch module, in eval mode, that computes what `apply` does without a key.
+    """Exports a PyTorch module, in eval mode, that computes what `apply` does without a key.
 
-    A model that one `nn.LSTM`, `nn.GRU` or `nn.RNN` can express becomes that. Any other that
-    `to_onnx` covers becomes a module with `forward(xs, state=None, lengths=None)`. Either takes
-    time-major `xs` and returns `(ys, state)`, with the state as `state_to("torch", ...)` gives it.
-    What PyTorch's cells lack, such as `peepholes`, raises `ValueError`.
+    A model that one `nn.LSTM`, `nn.GRU` or `nn.RNN` can express becomes that, and takes padded
+    batches as a `PackedSequence`. Any other becomes a module with
+    `forward(xs, state=None, lengths=None)`, which needs jaxrnn wherever it runs.
+
+    Args:
+        model: a stack or graph of the layers that `to_onnx` lists.
+        params: its params. The module is float32, so for half precision it matches `apply` on the
+            params cast to float32; its `bfloat16()` or `half()` goes back. In JAX's 64-bit mode,
+            any float64 param makes it float64.
+
+    Returns:
+        A module on the CPU from `xs [T, B, I]`, or token ids `[T, B]`, to `(ys, state)`, with
+            `ys [T, B, O]` and the state as `state_to("torch", ...)` gives it.
+
+    Raises:
+        ValueError: for any other layer, and for what PyTorch's cells lack, such as `peepholes`. It
+            names the layer and the setting.
 
     Example:
         >>> import jaxrnn as rnn
