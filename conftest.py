@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import pytest
 from optional import require
 
+import jaxrnn
+
 os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("KERAS_BACKEND", "jax")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -22,7 +24,7 @@ def _names_for_docstrings(doctest_namespace, request):
         r"jaxrnn\.interop\.(torch|onnx|keras|flax|equinox)", request.node.name
     ):
         require(converter[1])
-    doctest_namespace.update(jax=jax, jnp=jnp)
+    doctest_namespace.update(jax=jax, jnp=jnp, rnn=jaxrnn)
 
 
 @pytest.fixture(autouse=True, scope="module")

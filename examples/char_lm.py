@@ -54,9 +54,8 @@ def bigram_bits(train, held_out, vocab_size):
 def bits(model, params, state, ids):
     """The mean bits for each of `ids[1:]` given those before it, and the state afterwards."""
     state, logits = rnn.apply(model, params, ids[:-1], state=state)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, ids[1:]).mean() / math.log(
-        2
-    ), state
+    nats = optax.softmax_cross_entropy_with_integer_labels(logits, ids[1:]).mean()
+    return nats / math.log(2), state
 
 
 def train(model, ids, num_updates, key):
@@ -120,10 +119,8 @@ def main():
 
     drawn = sample(model, params, jnp.asarray(ids[0]), 400, sample_key)
     print("\n" + text[0] + "".join(alphabet[i] for i in drawn.tolist()) + "\n")
-    lstm, bigram = (
-        bits(model, params, None, ids[split:])[0],
-        bigram_bits(text[:split], text[split:], size),
-    )
+    lstm, _ = bits(model, params, None, ids[split:])
+    bigram = bigram_bits(text[:split], text[split:], size)
     print(f"held-out bits per character: {lstm:.3f} (bigram baseline: {bigram:.3f})")
 
 

@@ -82,10 +82,7 @@ def main():
     spellings = [
         [LETTERS.index(letter) for letter in (*word.lower(), "</s>")] for word in args.words
     ]
-    lengths = np.array([len(spelling) for spelling in spellings])
-    letters = np.array(
-        [np.pad(spelling, (0, lengths.max() - len(spelling))) for spelling in spellings]
-    )
+    letters, lengths = rnn.pad_sequences(spellings, time_major=False)
     found = transcribe(*convert(read_checkpoint(args.cache)), letters, lengths)
     for word, row in zip(args.words, found.tolist(), strict=True):
         sounds, ended, _ = " ".join(PHONEMES[number] for number in row).partition("</s>")

@@ -1,9 +1,9 @@
 """Fast, functional recurrent networks for JAX."""
 
-from jaxrnn import activations, analysis, graph, interop
+from jaxrnn import activations, analysis, graph, interop, summaries
 from jaxrnn.cells import basicLSTMCell, gruCell, gruCellBp, gruCellFused, gruCellFusedBp
 from jaxrnn.freezing import freeze
-from jaxrnn.graph import Graph
+from jaxrnn.graph.model import Graph
 from jaxrnn.layers.base import Cell, Layer
 from jaxrnn.layers.context import Context
 from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm
@@ -13,10 +13,13 @@ from jaxrnn.layers.slstm import SLSTM, SLSTMState
 from jaxrnn.layers.stochastic import Dropout, Zoneout
 from jaxrnn.layers.verbs import apply, init, initial_state, last_output, step
 from jaxrnn.linear import linear_scan
-from jaxrnn.scan import gruTimeLoop, gruTimeLoopBp, sequence_mask, time_loop
+from jaxrnn.padding import pad_sequences, sequence_mask
+from jaxrnn.scan import gruTimeLoop, gruTimeLoopBp, time_loop
 from jaxrnn.stack import Bidirectional, Residual, Reverse, Stack, multiRNNCell
 from jaxrnn.storage import load, save
-from jaxrnn.summaries import summary
+from jaxrnn.summaries.measure import summary
+
+__version__ = "0.1.0"
 
 __all__ = [
     "GRU",
@@ -60,9 +63,11 @@ __all__ = [
     "linear_scan",
     "load",
     "multiRNNCell",
+    "pad_sequences",
     "save",
     "sequence_mask",
     "step",
+    "summaries",
     "summary",
     "time_loop",
 ]

@@ -1,10 +1,9 @@
 """Turns what users pass into arrays, and says what is wrong when it cannot."""
 
 import contextlib
-import itertools
 import math
 import numbers
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -83,18 +82,9 @@ def describe(value: Any) -> str:
     return repr(value)
 
 
-def find_label(label: str | tuple[str, ...], entries: Sequence[Any]) -> Any:
-    """The entry with that `path`, or with the `label` that joins its parts with slashes."""
-    found = [entry for entry in entries if label in (entry.path, entry.label)]
-    if len(found) != 1:
-        raise KeyError(f"{label!r} must name one of the paths {[entry.path for entry in entries]}")
-    return found[0]
-
-
-def numbered(name: str, taken: Container[str]) -> str:
-    """`name`, or the first of "name 2", "name 3", ... that is free."""
-    others = (f"{name} {number}" for number in itertools.count(2))
-    return next(other for other in itertools.chain([name], others) if other not in taken)
+def check_flag(value: Any, name: str) -> None:
+    if not (isinstance(value, int | np.bool_) and value in (False, True)):
+        raise ValueError(f"{name} must be True or False, but is {value!r}")
 
 
 def check_count(value: Any, name: str, *, minimum: int = 1, optional: bool = False) -> None:

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-_EXTRAS = {"h5py": "keras", "google": "onnx", "matplotlib": "plot"}
+_EXTRAS = {"h5py": "keras", "matplotlib": "plot"}
 
 
 def require(module: str) -> Any:

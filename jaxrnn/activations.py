@@ -15,6 +15,8 @@ import jax.numpy as jnp
 
 from jaxrnn._types import Array
 
+__all__ = ["NAMES", "Activation", "Clipped", "get"]
+
 Activation: TypeAlias = Callable[[Array], Array] | str | tuple[Any, ...] | None
 
 
@@ -75,8 +77,8 @@ NAMES = tuple(_FUNCTIONS)
 class Clipped:
     """`activation(clip(x, -limit, limit))`, which is what `clip` means in ONNX's operators.
 
-    Example:
-        >>> Clipped("relu", 2.0)(jnp.array([-1.0, 5.0])).tolist()
+    Examples:
+        >>> rnn.activations.Clipped("relu", 2.0)(jnp.array([-1.0, 5.0])).tolist()
         [0.0, 2.0]
     """
 
@@ -92,27 +94,26 @@ class Clipped:
         return get(self.activation)(jnp.clip(x, -self.limit, self.limit))
 
 
-def get(activation: Activation, name: str = "activation") -> Callable[[Array], Array]:
+def get(activation: Activation) -> Callable[[Array], Array]:
     """Returns the elementwise function that `activation` stands for. `None` is the identity.
 
     Args:
         activation: a callable, one of `NAMES`, or a tuple of such a name and its constants.
-        name: what to call the argument in an error.
 
-    Example:
-        >>> get(("clamp", -1, 1))(jnp.array([-3.0, 0.5])).tolist()
+    Examples:
+        >>> rnn.activations.get(("clamp", -1, 1))(jnp.array([-3.0, 0.5])).tolist()
         [-1.0, 0.5]
     """
     if callable(activation):
         return activation
-    label, constants = parse(activation, name)
+    label, constants = parse(activation)
     return lambda x: _FUNCTIONS[label](x, *constants)
 
 
 def parse(activation: Activation, name: str = "activation") -> tuple[str, list[float]]:
     """The name among `NAMES`, and all the constants, of an activation that is not a callable.
 
-    Example:
+    Examples:
         >>> parse("elu")
         ('elu', [1.0])
     """
@@ -139,7 +140,7 @@ def written_out(activation: Activation) -> Activation:
 
     Plain "tanh" and "relu" stay bare, as a layer's defaults have them.
 
-    Example:
+    Examples:
         >>> written_out("softplus"), written_out(jnp.tanh)
         (('soft_plus', 1.0, 1.0), 'tanh')
     """
@@ -155,5 +156,6 @@ def written_out(activation: Activation) -> Activation:
 
 def as_setting(activation: Activation, name: str) -> Activation:
     """Checks an activation, and returns it in a form that a layer can hash."""
-    get(activation, name)
+    if not callable(activation):
+        parse(activation, name)
     return tuple(activation) if isinstance(activation, list) else activation

@@ -119,8 +119,9 @@ def basicLSTMCell(
     Returns:
         `(newC, newH)`, each `[B, H]`.
 
-    Example:
-        >>> c, h = basicLSTMCell(1.0, [[0, 1, 0, 0], [0, 0, 0, 0]], [0] * 4, [[1]], [[0]], [[0]])
+    Examples:
+        >>> kernel = [[0, 1, 0, 0], [0, 0, 0, 0]]
+        >>> c, h = rnn.basicLSTMCell(1.0, kernel, [0] * 4, [[1]], [[0]], [[0]])
         >>> print(f"{c[0, 0]:.3f} {h[0, 0]:.3f}")
         0.381 0.182
     """
@@ -160,8 +161,8 @@ def gruCell(
     Returns:
         `(r, u, c, h)`, each `[B, H]`.
 
-    Example:
-        >>> r, u, c, h = gruCell([[1]], [[0]], [[0, 0], [0, 0]], [[1], [0]], [0, 0], [0])
+    Examples:
+        >>> r, u, c, h = rnn.gruCell([[1]], [[0]], [[0, 0], [0, 0]], [[1], [0]], [0, 0], [0])
         >>> print(f"{u[0, 0]:.3f} {c[0, 0]:.3f} {h[0, 0]:.3f}")
         0.500 0.762 0.381
     """
@@ -210,8 +211,8 @@ def gruCellFused(
     Returns:
         `(gates, h)`, where `gates` is `[r, u, c]` of shape `[B, 3H]` and `h` is `[B, H]`.
 
-    Example:
-        >>> gates, h = gruCellFused([[1]], [[0]], [[0, 0, 1]], [[0, 0, 0]], [0, 0, 0])
+    Examples:
+        >>> gates, h = rnn.gruCellFused([[1]], [[0]], [[0, 0, 1]], [[0, 0, 0]], [0, 0, 0])
         >>> print(gates.shape, f"{h[0, 0]:.3f}")
         (1, 3) 0.381
     """
@@ -245,9 +246,9 @@ def gruCellBp(
     Returns:
         `(dLdx, dLdhLast, dLdW, dLdWc, dLdb, dLdbc)`, shaped like the first six arguments.
 
-    Example:
+    Examples:
         >>> weights = [[0, 0], [0, 0]], [[1], [0]], [0, 0], [0]
-        >>> dLdx, *_ = gruCellBp([[1]], [[0]], *weights, [[0]], [[0]], [[0]], [[1]])
+        >>> dLdx, *_ = rnn.gruCellBp([[1]], [[0]], *weights, [[0]], [[0]], [[0]], [[1]])
         >>> print(f"{dLdx[0, 0]:.3f}")
         0.210
     """
@@ -287,8 +288,8 @@ def gruCellFusedBp(
     Returns:
         `(dLdx, dLdhI, dLdWx, dLdWh, dLdb)`, shaped like the first five arguments.
 
-    Example:
-        >>> dLdx, *_ = gruCellFusedBp([[1]], [[0]], [[0, 0, 1]], [[0, 0, 0]], [0, 0, 0], [[1]])
+    Examples:
+        >>> dLdx, *_ = rnn.gruCellFusedBp([[1]], [[0]], [[0, 0, 1]], [[0, 0, 0]], [0, 0, 0], [[1]])
         >>> print(f"{dLdx[0, 0]:.3f}")
         0.210
     """

@@ -25,9 +25,9 @@ def freeze(
             holds a slash, a tuple such as `("enc", "forward")` is unambiguous. One that is not in
             the params raises `ValueError` from the result's `init`.
 
-    Example:
+    Examples:
         >>> params = {"enc": {"w": jnp.ones(())}, "head": {"w": jnp.ones(())}}
-        >>> optimizer = freeze(optax.sgd(0.5), "enc")
+        >>> optimizer = rnn.freeze(optax.sgd(0.5), "enc")
         >>> updates, _ = optimizer.update(params, optimizer.init(params))
         >>> jax.tree.map(float, optax.apply_updates(params, updates))
         {'enc': {'w': 1.0}, 'head': {'w': 0.5}}

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn import _layout
-from jaxrnn._checks import as_array, check_count, check_shape
+from jaxrnn._checks import as_array, check_count, check_flag, check_shape
 from jaxrnn._masks import choose, flip_time, resets_going_back, zero_unless
 from jaxrnn._types import (
     Array,
@@ -63,11 +63,13 @@ def linear_scan(
     Returns:
         The final state, which is at least float32, and all of `h`, shaped like `b`.
 
-    Example:
-        >>> linear_scan([-1.0], jnp.ones((3, 1)), state=[5.0])[1].tolist()
+    Examples:
+        >>> rnn.linear_scan([-1.0], jnp.ones((3, 1)), state=[5.0])[1].tolist()
         [[-4.0], [5.0], [-4.0]]
     """
     check_method(method)
+    check_flag(reverse, "reverse")
+    check_flag(time_major, "time_major")
     a, b = (jnp.asarray(as_array(value, name)) for value, name in ((a, "a"), (b, "b")))
     marks = _layout.as_marks(lengths, mask, reset)
     check_count(batch_rank, "batch_rank", minimum=0, optional=True)
@@ -107,10 +109,8 @@ def _linear_scan(
     dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.float32
     wide = at_least_float32(common_dtype(jnp.zeros((), dtype), *states.values()))
     is_shared = a.ndim < b.ndim
-    a, b = (
-        (a if is_shared else layout.to_time_major(a)).astype(wide),
-        layout.to_time_major(b).astype(wide),
-    )
+    a = (a if is_shared else layout.to_time_major(a)).astype(wide)
+    b = layout.to_time_major(b).astype(wide)
     restart = states["reset_state"].astype(wide) if "reset_state" in states else blank_step(b)
     mask, reset = layout.mask_and_reset(marks)
     if reverse and reset is not None:

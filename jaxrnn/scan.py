@@ -8,31 +8,19 @@ import jax
 import jax.numpy as jnp
 
 from jaxrnn import _layout, _loop
-from jaxrnn._checks import as_arrays, check_batch_axes, check_count, conform, describe, name_at
+from jaxrnn._checks import (
+    as_arrays,
+    check_batch_axes,
+    check_count,
+    check_flag,
+    conform,
+    describe,
+    name_at,
+)
 from jaxrnn._masks import choose, resets_going_back, zero_unless
 from jaxrnn._shapes import checked_arrays
 from jaxrnn._types import Array, ArrayLike, PyTree, at_least_float32, can_adopt
 from jaxrnn.cells import fused_gru_update
-
-
-def sequence_mask(lengths: ArrayLike, num_steps: int, *, time_major: bool = True) -> Array:
-    """Marks the real steps of padded sequences: `mask[t, b] = t < lengths[b]`.
-
-    Args:
-        lengths: integers `[*batch]`. Concrete ones outside `[0, num_steps]` raise; traced ones are
-            clamped.
-        num_steps: T.
-        time_major: whether the result is `[T, *batch]` or `[*batch, T]`.
-
-    Example:
-        >>> sequence_mask([3, 1], 3, time_major=False).tolist()
-        [[True, True, True], [True, False, False]]
-    """
-    check_count(num_steps, "num_steps", minimum=0)
-    lengths = _layout.as_lengths(lengths)
-    _layout.check_length_range(lengths, num_steps)
-    mask = _layout.lengths_to_mask(lengths, num_steps)
-    return mask if time_major else jnp.moveaxis(mask, 0, -1)
 
 
 def time_loop(
@@ -82,9 +70,9 @@ def time_loop(
     Returns:
         The final state, and the outputs `ys`, a pytree of arrays `[T, *batch, ...]`.
 
-    Example:
+    Examples:
         >>> add = lambda total, x: (total + x, total + x)
-        >>> totals, ys = time_loop(add, jnp.zeros(2), jnp.ones((3, 2)), lengths=[3, 1])
+        >>> totals, ys = rnn.time_loop(add, jnp.zeros(2), jnp.ones((3, 2)), lengths=[3, 1])
         >>> totals.tolist(), ys.T.tolist()
         ([3.0, 1.0], [[1.0, 2.0, 3.0], [1.0, 0.0, 0.0]])
     """
@@ -92,6 +80,8 @@ def time_loop(
         raise ValueError(
             f"step must be a function (state, x) -> (state, y), but is {describe(step)}"
         )
+    check_flag(reverse, "reverse")
+    check_flag(time_major, "time_major")
     state = jax.tree.map(jnp.asarray, as_arrays(state, "state"))
     xs, marks = as_arrays(xs, "xs"), _layout.as_marks(lengths, mask, reset)
     has_inputs = bool(jax.tree.leaves(xs))
@@ -222,8 +212,8 @@ def gruTimeLoop(
     Returns:
         `h`, of shape `[T, B, H]`, without `h0`.
 
-    Example:
-        >>> h = gruTimeLoop([[[1]], [[1]]], [[0]], [[0, 0, 1]], [[0, 0, 0]], [0, 0, 0])
+    Examples:
+        >>> h = rnn.gruTimeLoop([[[1]], [[1]]], [[0]], [[0, 0, 1]], [[0, 0, 0]], [0, 0, 0])
         >>> print(f"{h[0, 0, 0]:.3f} {h[1, 0, 0]:.3f}")
         0.381 0.571
     """
@@ -261,9 +251,9 @@ def gruTimeLoopBp(
     Returns:
         `(dLdx, dLdhI, dLdWx, dLdWh, dLdb)`, shaped like the first five arguments.
 
-    Example:
+    Examples:
         >>> weights = [[0, 0, 1]], [[0, 0, 0]], [0, 0, 0]
-        >>> dLdx, *_ = gruTimeLoopBp([[[1]], [[1]]], [[0]], *weights, [[[0]], [[1]]])
+        >>> dLdx, *_ = rnn.gruTimeLoopBp([[[1]], [[1]]], [[0]], *weights, [[[0]], [[1]]])
         >>> print(f"{dLdx[0, 0, 0]:.3f} {dLdx[1, 0, 0]:.3f}")
         0.105 0.210
     """

@@ -37,6 +37,7 @@ from jaxrnn.layers.base import (
     Wiring,
     check_layer,
     label_of,
+    mixed_at_start,
     set_fields,
 )
 from jaxrnn.layers.context import Context, key_for
@@ -61,9 +62,9 @@ def multiRNNCell(
     Returns:
         The list of `newC` and the list of `newH`.
 
-    Example:
+    Examples:
         >>> cell = lambda x, c, h: (c + x, 2 * x)
-        >>> new_c, new_h = multiRNNCell([cell, cell], [[1.0]], [[[0.0]]] * 2, [[[0.0]]] * 2)
+        >>> new_c, new_h = rnn.multiRNNCell([cell, cell], [[1.0]], [[[0.0]]] * 2, [[[0.0]]] * 2)
         >>> [h.item() for h in new_h]
         [2.0, 4.0]
     """
@@ -101,9 +102,8 @@ class Stack(Layer):
     Attributes:
         layers: the `(label, layer)` pairs.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> model, xs = Stack({"rnn": rnn.GRU(8), "head": rnn.Dense(2)}), jnp.ones((5, 4, 3))
+    Examples:
+        >>> model, xs = rnn.Stack({"rnn": rnn.GRU(8), "head": rnn.Dense(2)}), jnp.ones((5, 4, 3))
         >>> state, ys = rnn.apply(model, rnn.init(model, jax.random.key(0), xs), xs)
         >>> state["rnn"].shape, ys.shape
         ((4, 8), (5, 4, 2))
@@ -201,9 +201,8 @@ class Reverse(Wrapper):
     `ys[t]` still belongs to `xs[t]`. Padding is skipped, and no state crosses a reset. Its params,
     state and shapes are the layer's own. It reads the future, so `step` refuses it.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> model = Reverse(rnn.Elman(1, bias=False, activation="none"))
+    Examples:
+        >>> model = rnn.Reverse(rnn.Elman(1, bias=False, activation="none"))
         >>> params = {"w_x": [[1.0]], "w_h": [[1.0]]}
         >>> rnn.apply(model, params, jnp.ones((3, 1)), lengths=2)[1].tolist()
         [[2.0], [1.0], [0.0]]
@@ -254,9 +253,8 @@ class Residual(Wrapper):
 
     Its params and state are the layer's own.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> rnn.apply(Residual(rnn.Dense(1, bias=False)), {"w": [[2.0]]}, [[5.0]])[1].tolist()
+    Examples:
+        >>> rnn.apply(rnn.Residual(rnn.Dense(1, bias=False)), {"w": [[2.0]]}, [[5.0]])[1].tolist()
         [[15.0]]
     """
 
@@ -321,9 +319,8 @@ class Bidirectional(SideBySide):
         merge: "concat", which puts the forward features first; or "sum", "mul" or "mean", for which
             the two outputs must have one shape.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> model, xs = Bidirectional(rnn.LSTM(8), rnn.GRU(4)), jnp.ones((5, 2, 3))
+    Examples:
+        >>> model, xs = rnn.Bidirectional(rnn.LSTM(8), rnn.GRU(4)), jnp.ones((5, 2, 3))
         >>> state, ys = rnn.apply(model, rnn.init(model, jax.random.key(0), xs), xs)
         >>> state["backward"].shape, ys.shape
         ((2, 4), (5, 2, 12))
@@ -375,7 +372,7 @@ class Bidirectional(SideBySide):
         if self.merge == "concat" and isinstance(y, jax.Array):
             shares = [np.broadcast_to(end.at_start, end.y.shape[-1:]) for end in ends]
             return Ending(y, np.concatenate(shares))
-        return Ending(y, float(np.mean([np.mean(end.at_start) for end in ends])))
+        return Ending(y, mixed_at_start(ends))
 
 
 def _combine(function: Callable[[Array, Array], Array], left: PyTree, right: PyTree) -> PyTree:

@@ -291,7 +291,7 @@ def test_the_plots_show_the_numbers_and_keep_labels_as_text():
             analysis.plot_gates(found, "lru", row=row)
 
     flow = analysis.gradient_flow(model, params, PADDED, mask=MASK)
-    axes = analysis.plot_gradient_flow({label: flow})
+    (axes,) = analysis.plot_gradient_flow({label: flow}).axes
     norms = flow.inputs["input"]
     assert_close(
         axes.lines[0].get_ydata()[[2, 5]], np.array([(norms[3, 0] + norms[1, 1]) / 2, norms[0, 0]])
@@ -300,6 +300,6 @@ def test_the_plots_show_the_numbers_and_keep_labels_as_text():
     for drawn in (
         figure,
         axes.figure,
-        analysis.plot_lyapunov_spectrum({label: [[1, 0], [np.nan] * 2]}).figure,
+        analysis.plot_lyapunov_spectrum({label: [[1, 0], [np.nan] * 2]}),
     ):
         drawn.savefig(io.BytesIO())  # which would fail if the label were read as a formula

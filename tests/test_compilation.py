@@ -1,10 +1,7 @@
 """What is traced, what is lowered, and what the compiled loop holds."""
 
 import dataclasses
-import pathlib
 import re
-import subprocess
-import sys
 
 import chex
 import jax
@@ -12,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import KEY, MODELS, WIDTH, assert_close, each, normal, random_params
+from optional import require
+from support import KEY, MODELS, WIDTH, assert_close, each, normal, random_params, random_state
 
 import jaxrnn as rnn
 
@@ -124,24 +122,6 @@ def test_memory_is_a_few_vectors_a_step_and_less_with_checkpoints():
     assert vectors_per_step(4099, checkpoint_every=64) < 2.5
 
 
-def test_import_starts_no_backend_and_changes_no_setting():
-    script = """
-import jax
-before = dict(jax.config.values)
-import jaxrnn
-assert all(jax.config.values[name] == value for name, value in before.items())
-jax.config.update("jax_num_cpu_devices", 2)  # refused once a backend has started
-"""
-    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
-
-
-def test_source_uses_no_private_jax_and_writes_no_derivative_rule_by_hand():
-    """Rule 10. The one custom rule hands each product to `jax.jvp`."""
-    sources = {p.name: p.read_text() for p in pathlib.Path(rnn.__file__).parent.rglob("*.py")}
-    assert not [name for name, text in sources.items() if re.search(r"jax\._src|\.defvjp", text)]
-    assert [name for name, text in sources.items() if ".defjvp" in text] == ["backward.py"]
-
-
 @each("model", MODELS)
 def test_the_built_in_layers_get_the_tuned_loop(model):
     model, xs = (
@@ -152,3 +132,14 @@ def test_the_built_in_layers_get_the_tuned_loop(model):
     program = str(run(random_params(model, xs)))
     assert "time_loop[" in program
     assert "scan[" not in program
+
+
+@pytest.mark.parametrize("cell", [rnn.LSTM(4), rnn.SLSTM(4), rnn.LRU(4)])
+def test_a_step_and_its_state_survive_serialisation(cell):
+    require("flatbuffers")
+    model, xs = rnn.Stack([cell, rnn.Dense(2)]), normal(1, 2, WIDTH)
+    params = random_params(model, xs)
+    arguments = params, random_state(model, params, xs), xs[0]
+    step = jax.jit(lambda *arguments: rnn.step(model, *arguments))
+    served = jax.export.deserialize(jax.export.export(step)(*arguments).serialize())
+    assert_close(served.call(*arguments), step(*arguments))

@@ -124,3 +124,21 @@ def test_lists_are_accepted_wherever_arrays_are():
     arguments |= {"lengths": np.array([5, 3]), "reset": normal(5, 2) > 0}
     found = rnn.apply(MODEL, **jax.tree.map(np.ndarray.tolist, arguments))
     assert_close(found, rnn.apply(MODEL, **jax.device_put(arguments)))
+
+
+@pytest.mark.parametrize("value", [None, "False", 2])
+@pytest.mark.parametrize(
+    ("function", "arguments", "flag"),
+    [
+        (rnn.apply, (rnn.Dropout(0.5), {}, [[1.0]]), "time_major"),
+        (rnn.last_output, (rnn.Dropout(0.5), {}, [[1.0]]), "time_major"),
+        (rnn.summary, (rnn.Dense(1), [[1.0]]), "time_major"),
+        (rnn.sequence_mask, ([1], 1), "time_major"),
+        (rnn.pad_sequences, ([[1]],), "time_major"),
+        *((rnn.linear_scan, (0.5, [1.0]), flag) for flag in ("time_major", "reverse")),
+        *((rnn.time_loop, (divmod, 0.0, [1.0]), flag) for flag in ("time_major", "reverse")),
+    ],
+)
+def test_a_flag_for_the_time_axis_must_be_a_boolean(function, arguments, flag, value):
+    with pytest.raises(ValueError, match=f"{flag} must be True or False"):
+        function(*arguments, **{flag: value})

@@ -14,64 +14,24 @@ import jax
 import jaxlib.version
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import Jaxpr, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
+
+from jaxrnn._loop.program import equations_in
 
 Carry = TypeVar("Carry")
 
 _MAX_REDUCTION = 1024  # elements; larger sums and products go to a library
 _MAX_MATRIX = 2**17
 _DTYPES = {"bool", "int32", "int64", "float32", "float64"}
-_INLINE = frozenset(
-    [
-        "abs",
-        "add",
-        "add_any",
-        "and",
-        "broadcast_in_dim",
-        "concatenate",
-        "convert_element_type",
-        "copy",
-        "custom_jvp_call",
-        "div",
-        "dynamic_slice",
-        "dynamic_update_slice",
-        "eq",
-        "exp",
-        "expm1",
-        "ge",
-        "gt",
-        "integer_pow",
-        "jit",
-        "le",
-        "log",
-        "log1p",
-        "logistic",
-        "lt",
-        "max",
-        "min",
-        "mul",
-        "ne",
-        "neg",
-        "not",
-        "one_minus_square",
-        "or",
-        "pad",
-        "reshape",
-        "rsqrt",
-        "scan",
-        "select_n",
-        "sign",
-        "slice",
-        "split",
-        "sqrt",
-        "square",
-        "squeeze",
-        "stop_gradient",
-        "sub",
-        "tanh",
-        "transpose",
-    ]
-)
+_INLINE_NAMES = """
+    abs add add_any div exp expm1 integer_pow log log1p logistic max min mul neg
+    one_minus_square rsqrt sign sqrt square sub tanh
+    and eq ge gt le lt ne not or select_n
+    broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice
+    pad reshape slice split squeeze transpose
+    custom_jvp_call jit scan stop_gradient
+"""
+_INLINE = frozenset(_INLINE_NAMES.split())
 
 
 def as_one_kernel(run: Callable[[Carry], Carry], carry: Carry) -> Carry:
@@ -80,7 +40,7 @@ def as_one_kernel(run: Callable[[Carry], Carry], carry: Carry) -> Carry:
         return run(carry)
     closed = jax.make_jaxpr(run)(carry)
     leaves, tree = jax.tree.flatten(carry)
-    if not _is_inline(closed.jaxpr):
+    if not all(_is_inline(inner) for eqn in closed.jaxpr.eqns for inner in equations_in(eqn)):
         return jax.tree.unflatten(tree, jaxpr_as_fun(closed)(*leaves))
 
     # XLA aborts if the function has an argument that it does not use. The loop uses its carry, so
@@ -93,19 +53,15 @@ def as_one_kernel(run: Callable[[Carry], Carry], carry: Carry) -> Carry:
     return jax.tree.unflatten(tree, marked)
 
 
-def _is_inline(jaxpr: Jaxpr) -> bool:
-    for eqn in jaxpr.eqns:
-        types: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-        if eqn.primitive.name == "dot_general":
-            allowed = _is_small_vector_product(eqn.params["dimension_numbers"], *types[:2])
-        elif eqn.primitive.name == "reduce_sum":
-            allowed = types[0].size <= _MAX_REDUCTION
-        else:
-            allowed = eqn.primitive.name in _INLINE
-        is_ordinary = all(t.dtype.name in _DTYPES and t.size for t in types)
-        if not (allowed and is_ordinary and all(map(_is_inline, jaxprs_in_params(eqn.params)))):
-            return False
-    return True
+def _is_inline(eqn: JaxprEqn) -> bool:
+    types: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    if not all(t.dtype.name in _DTYPES and t.size for t in types):
+        return False
+    if eqn.primitive is lax.dot_general_p:
+        return _is_small_vector_product(eqn.params["dimension_numbers"], *types[:2])
+    if eqn.primitive is lax.reduce_sum_p:
+        return types[0].size <= _MAX_REDUCTION
+    return eqn.primitive.name in _INLINE
 
 
 def _is_small_vector_product(dimension_numbers: Any, left: Any, right: Any) -> bool:

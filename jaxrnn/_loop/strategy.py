@@ -24,7 +24,7 @@ _THREADED_PRODUCT = 2**22  # XLA's CPU kernels use one core for anything smaller
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """Where a loop will run. It is known when the loop is lowered, not when it is traced."""
+    """What is known of a call only when it is lowered: where it will run, and what is read."""
 
     lone_cpu: bool  # one CPU device, as opposed to an accelerator or a sharded computation
     vmapped: bool = False  # the loop's shapes lack a mapped axis, so they understate its work

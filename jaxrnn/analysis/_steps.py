@@ -8,7 +8,6 @@ import jax
 
 from jaxrnn._masks import as_sequence, only_step
 from jaxrnn._types import PyTree
-from jaxrnn.layers._calls import restart_of
 from jaxrnn.layers.base import Cell, Layer
 from jaxrnn.layers.context import Context
 from jaxrnn.stack import Wrapper
@@ -44,7 +43,7 @@ def run_by_step(
 ) -> tuple[PyTree, PyTree]:
     """Runs `step` in place of the layer's own. Its `x` is a pair, from `xs` and from `extra`."""
     if ctx.reset is not None:
-        ctx = ctx.replace(reset_state=restart_of(layer, params, xs, ctx))
+        ctx = ctx.replace(reset_state=layer._restart(params, xs, ctx))
     return _Loop(step).apply({}, state, (xs, extra), ctx)
 
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrnn._checks import as_array, numbered
+from jaxrnn._checks import as_array
+from jaxrnn._labels import named_inputs, numbered
 from jaxrnn._layout import Layout, local_values
 from jaxrnn._masks import flip_time, zero_unless
 from jaxrnn._types import Array, ArrayLike, PyTree, is_inexact
@@ -69,17 +70,20 @@ def gradient_flow(
 
     Norms that fall with the lag show forgetting, and rising ones an exploding gradient. They are
     exact, and cost one backward pass for each feature of the output. A layer with state and an
-    `apply` of your own is run one step at a time, so it must not read the future.
+    `apply` of your own is run one step at a time, so it must not read the future. The arguments
+    other than `at` are `apply`'s.
 
     Args:
         at: the output's step, or one for each row. A negative one counts real steps from the row's
-            end, and -1 is the default. A traced one is clamped. The
-            other arguments are `apply`'s.
+            end, and -1 is the default. A traced one is clamped.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Returns:
+        A `GradientFlow`, whose arrays are `[T, *batch]`.
+
+    Examples:
         >>> model = rnn.Elman(1, bias=False, activation="none")
-        >>> flow = gradient_flow(model, {"w_x": [[1.0]], "w_h": [[0.5]]}, jnp.ones((3, 1)))
+        >>> params = {"w_x": [[1.0]], "w_h": [[0.5]]}
+        >>> flow = rnn.analysis.gradient_flow(model, params, jnp.ones((3, 1)))
         >>> flow.lags.tolist(), flow.inputs["input"].tolist()
         ([2, 1, 0], [0.25, 0.5, 1.0])
     """
@@ -125,7 +129,7 @@ def _gradient_flow(model: Layer, layout: Layout, call: Call, at: Array) -> Gradi
 
     def output(nudges: Nudges) -> Array:
         nudger = _Nudger(nudges)
-        named = xs if isinstance(xs, Mapping) else {"input": xs}
+        named = named_inputs(xs)
         nudged = {name: nudger.add(("inputs", (str(name),)), x) for name, x in named.items()}
         inputs = nudged if isinstance(xs, Mapping) else nudged["input"]
         ys = run_layer(model, call.params, state, inputs, ctx.replace(_watch=nudger.watch))[1]
@@ -185,9 +189,9 @@ class _Nudger:
         ctx = ctx.replace(_watch=None)
         if not has_state(state):
             state, ys = layer.apply(params, state, xs, ctx)
-            return state, self.add(("embeddings", ctx._path), ys) if isinstance(
-                layer, Embedding
-            ) else ys
+            if isinstance(layer, Embedding):
+                ys = self.add(("embeddings", ctx._path), ys)
+            return state, ys
 
         def step(state: PyTree, x: PyTree, ctx: Context) -> tuple[PyTree, PyTree]:
             return step_of(layer, params)(_plus(state, x[1]), x[0], ctx)

@@ -41,21 +41,21 @@ def lyapunov_spectrum(
 
     A positive exponent means chaos and exploding gradients, and a negative one a memory that fades
     in about `-1 / exponent` steps. The model must run by `step`, so it cannot read the future. For
-    a system with no input, give zeros. The error falls as `1 / T` at best.
+    a system with no input, give zeros. The error falls as `1 / T` at best. The arguments not
+    listed here are `apply`'s.
 
     Args:
         num_exponents: how many. By default there is one for each real number in a row's state.
         warmup: how many of each row's first real steps to leave out of the mean, while the state
-            and Q settle. The other arguments are `apply`'s.
+            and Q settle.
 
     Returns:
         `[*batch, num_exponents]`, largest first. A row with no step left to count gives NaN.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Examples:
         >>> model = rnn.Elman(2, bias=False, activation="none")
         >>> params = {"w_x": [[0.0, 0.0]], "w_h": [[0.5, 0.0], [1.0, 2.0]]}
-        >>> exponents = lyapunov_spectrum(model, params, jnp.zeros((60, 1)), warmup=20)
+        >>> exponents = rnn.analysis.lyapunov_spectrum(model, params, jnp.zeros((60, 1)), warmup=20)
         >>> jnp.exp(exponents).round(3).tolist()
         [2.0, 0.5]
     """

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrnn._checks import numbered
 from jaxrnn._extras import require
+from jaxrnn._labels import numbered
 from jaxrnn._types import ArrayLike
 from jaxrnn.analysis.flow import GradientFlow
 from jaxrnn.analysis.tracing import Trace
@@ -25,11 +25,10 @@ def plot_gates(
         layer: its label. It may be left out if only one layer has gates or state.
         row: the index into the batch axes. With none of those, it is not used.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Examples:
         >>> model, xs = rnn.GRU(8), jnp.ones((5, 2, 3))
         >>> params = rnn.init(model, jax.random.key(0), xs)
-        >>> figure = plot_gates(rnn.analysis.trace(model, params, xs))
+        >>> figure = rnn.analysis.plot_gates(rnn.analysis.trace(model, params, xs))
         >>> [axes.get_ylabel() for axes in figure.axes[:4]]
         ['n', 'r', 'z', 'state']
     """
@@ -91,18 +90,17 @@ def _heat_map(axes: Any, values: np.ndarray, is_masked: np.ndarray) -> Any:
 
 
 def plot_gradient_flow(flow: GradientFlow | Mapping[str, GradientFlow], *, axes: Any = None) -> Any:
-    """Draws the gradient's norm against the lag, as the median over rows, and returns the axes.
+    """Draws the gradient's norm against the lag, as the median over rows. Returns the figure.
 
     Args:
         flow: what `gradient_flow` returned, for a line for each input and state; or a dict of
             several, to compare them by their inputs.
         axes: where to draw. By default it is a new figure.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Examples:
         >>> model, xs = rnn.GRU(8), jnp.ones((5, 2, 3))
         >>> flow = rnn.analysis.gradient_flow(model, rnn.init(model, jax.random.key(0), xs), xs)
-        >>> plot_gradient_flow(flow).lines[0].get_xdata().tolist()
+        >>> rnn.analysis.plot_gradient_flow(flow).axes[0].lines[0].get_xdata().tolist()
         [0, 1, 2, 3, 4]
     """
     lines = []
@@ -127,20 +125,22 @@ def plot_gradient_flow(flow: GradientFlow | Mapping[str, GradientFlow], *, axes:
             marker="." if len(medians) < 30 else "",
         )
     axes.set(xlabel="lag, in steps", ylabel="norm of the gradient", yscale="log")
-    return _with_legend(axes, [name.strip() for name, *_ in lines])
+    _add_legend(axes, [name.strip() for name, *_ in lines])
+    return axes.figure
 
 
 def plot_lyapunov_spectrum(
     exponents: ArrayLike | Mapping[str, ArrayLike], *, axes: Any = None
 ) -> Any:
-    """Draws the exponents in order, averaged over rows, and returns the axes. An arrow is -inf.
+    """Draws the exponents in order, averaged over rows, with an arrow for -inf. Returns the figure.
 
     Args:
         exponents: what `lyapunov_spectrum` returned, or a dict of several to compare.
         axes: where to draw. By default it is a new figure.
 
-    Example:
-        >>> plot_lyapunov_spectrum([[0.5, -1.0], [0.0, -2.0]]).lines[-1].get_ydata().tolist()
+    Examples:
+        >>> figure = rnn.analysis.plot_lyapunov_spectrum([[0.5, -1.0], [0.0, -2.0]])
+        >>> figure.axes[0].lines[-1].get_ydata().tolist()
         [0.25, -1.5]
     """
     named = exponents if isinstance(exponents, Mapping) else {"": exponents}
@@ -156,12 +156,13 @@ def plot_lyapunov_spectrum(
         axes.scatter(lost, 0 * lost, marker="v", color=line.get_color(), **edge)
     axes.set(xlabel="rank", ylabel="Lyapunov exponent, in nats per step")
     axes.xaxis.get_major_locator().set_params(integer=True)
-    return _with_legend(axes, list(named)) if isinstance(exponents, Mapping) else axes
+    if isinstance(exponents, Mapping):
+        _add_legend(axes, list(named))
+    return axes.figure
 
 
-def _with_legend(axes: Any, names: list[str]) -> Any:
+def _add_legend(axes: Any, names: list[str]) -> None:
     """Names the last lines. A name stays text, even with dollar signs or a leading underscore."""
     legend = axes.legend(axes.lines[len(axes.lines) - len(names) :], ["."] * len(names))
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set(text=str(name), parse_math=False)
-    return axes

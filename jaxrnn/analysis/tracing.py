@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._checks import check_batch_axes, find_label, numbered
+from jaxrnn._checks import check_batch_axes
+from jaxrnn._labels import find_label, numbered
 from jaxrnn._layout import Layout
 from jaxrnn._masks import choose, flip_time, zero_unless
 from jaxrnn._types import Array, ArrayLike, PyTree
@@ -87,13 +88,16 @@ def trace(
     """Runs `model` as `apply` does, in one compiled call, and keeps each step of each layer.
 
     The built-in cells name their gates as their equations do, after activation. Your own cell names
-    a value with `ctx.record`. A layer with state and an `apply` of your own is also run one
-    step at a time, so it must not read the future.
+    a value with `ctx.record`. A layer with state and an `apply` of your own is also run one step at
+    a time, so it must not read the future. The arguments are `apply`'s.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Returns:
+        A `Trace`, whose arrays are `[T, *batch, ...]`. It takes more memory than training does.
+
+    Examples:
         >>> model, xs = rnn.Stack({"rnn": rnn.LSTM(8), "head": rnn.Dense(1)}), jnp.ones((5, 2, 3))
-        >>> found = trace(model, rnn.init(model, jax.random.key(0), xs), xs, lengths=[5, 2])
+        >>> params = rnn.init(model, jax.random.key(0), xs)
+        >>> found = rnn.analysis.trace(model, params, xs, lengths=[5, 2])
         >>> sorted(found["rnn"].gates), found["rnn"].state.c.shape
         (['f', 'g', 'i', 'o'], (5, 2, 8))
     """
@@ -144,10 +148,9 @@ def _trace_layer(
         gates: dict[str, PyTree] = {}
 
         def record(path: tuple[str, ...], value: PyTree) -> None:
-            name = numbered(
-                "/".join(map(str, path[len(ctx._path) :])), gates
-            )  # an inner cell may run twice
-            gates[name] = jax.tree.map(jnp.asarray, value)
+            name = "/".join(map(str, path[len(ctx._path) :]))
+            # An inner cell may run twice in a step.
+            gates[numbered(name, gates)] = jax.tree.map(jnp.asarray, value)
 
         state, y = own_step(state, x[0], inner.replace(_record=record))
         check_batch_axes(gates, ctx.batch_shape, f"what {label_of(layer, ctx)} records as ")

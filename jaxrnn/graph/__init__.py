@@ -1,8 +1,7 @@
-"""Models with any wiring: `Graph`, and the nodes that join and reshape its values."""
+"""The nodes that join and reshape the values of a `jaxrnn.Graph`."""
 
 from jaxrnn.graph.conditional import Conditional
 from jaxrnn.graph.indexing import Gather, Scatter
-from jaxrnn.graph.model import Graph
 from jaxrnn.graph.nodes import (
     Add,
     Concatenate,
@@ -21,7 +20,6 @@ __all__ = [
     "Conditional",
     "Function",
     "Gather",
-    "Graph",
     "Identity",
     "Multiply",
     "Reshape",

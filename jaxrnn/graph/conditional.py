@@ -7,16 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxrnn._checks import describe
 from jaxrnn._layout import HOW_BATCH_AXES_ARE_FOUND
-from jaxrnn._masks import as_sequence, at_last_real_step, choose, postpone_resets
+from jaxrnn._masks import as_sequence, at_last_real_step, choose, only_step, postpone_resets
 from jaxrnn._types import Array, PyTree, common_dtype, distribute_like, result_types
 from jaxrnn.graph.nodes import Identity
-from jaxrnn.layers._calls import Part, check_same_shapes, end_layer, restart_of, run_layer
-from jaxrnn.layers.base import Ending, Layer, Wiring, check_layer, label_of
+from jaxrnn.layers._calls import Part, check_same_shapes, end_layer, run_layer
+from jaxrnn.layers.base import Ending, Layer, Wiring, check_layer, label_of, mixed_at_start
 from jaxrnn.layers.context import Context
 from jaxrnn.stack import Reverse, SideBySide, Wrapper
 
@@ -36,12 +35,11 @@ class Conditional(SideBySide):
             it picks is computed. Without it, the first source is the predicate, with one value per
             row and step, and each branch runs with the other's steps masked.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Examples:
         >>> total = rnn.Elman(1, bias=False, activation="none")
         >>> params = {"if_true": {"w_x": [[1.0]], "w_h": [[1.0]]}}
         >>> sources = [True, False, True], [[1.0], [5.0], [2.0]]
-        >>> rnn.apply(Conditional(total), params, sources)[1].tolist()
+        >>> rnn.apply(rnn.graph.Conditional(total), params, sources)[1].tolist()
         [[1.0], [5.0], [3.0]]
     """
 
@@ -88,8 +86,7 @@ class Conditional(SideBySide):
         ]
         at_end = at_last_real_step(is_true.astype(jnp.int32), ctx.mask) > 0
         ys = self._choose(as_sequence(at_end), [as_sequence(end.y) for end in ends], ctx)
-        at_start = float(np.mean([np.mean(end.at_start) for end in ends]))
-        return Ending(jax.tree.map(lambda y: y[0], ys), at_start)
+        return Ending(only_step(ys), mixed_at_start(ends))
 
     def _input_rank(self) -> int | None:
         return None if self.constant is None else self.if_true._input_rank()
@@ -160,7 +157,7 @@ def _run_alone(parts: list[Part], taken: Part, state: PyTree, xs: PyTree) -> tup
         if label == taken.label:
             new_state[label], ys = run_layer(layer, params, state[label], xs, ctx)
         elif ctx.reset is not None:
-            restart = restart_of(layer, params, xs, ctx)
+            restart = layer._restart(params, xs, ctx)
             new_state[label] = choose(ctx.reset.any(axis=0), restart, state[label])
     return new_state, ys
 
@@ -179,7 +176,7 @@ def _run_where(is_taken: Array, part: Part, state: PyTree, xs: PyTree) -> tuple[
     # sequence is empty here: a forward layer ends on `restart`, and a reversed one begins on it.
     assert ctx.mask is not None
     reset, is_due = postpone_resets(ctx.reset, ctx.mask)
-    restart = restart_of(layer, params, xs, ctx)
+    restart = layer._restart(params, xs, ctx)
 
     def restarted(state: PyTree, going_back: bool) -> PyTree:
         def leaf(goes_back: bool, start: PyTree, held: PyTree) -> PyTree:

@@ -16,9 +16,9 @@ class Gather(OnFeatures):
     Its sources are `x` and the integers `indices`; one index per row and step needs no feature
     axis. An index outside `[0, n)` never wraps: it gives NaN, or -1 if `x` holds integers.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> rnn.apply(Gather(), {}, ([[5.0, 6.0, 7.0]], [[2, 0]]), batch_rank=0)[1].tolist()
+    Examples:
+        >>> sources = [[5.0, 6.0, 7.0]], [[2, 0]]
+        >>> rnn.apply(rnn.graph.Gather(), {}, sources, batch_rank=0)[1].tolist()
         [[7.0, 5.0]]
     """
 
@@ -45,10 +45,9 @@ class Scatter(OnFeatures):
         axis: among one step's features.
         mode: "replace", in which the last of equal indices wins, or "sum".
 
-    Example:
-        >>> import jaxrnn as rnn
+    Examples:
         >>> sources = [[1.0, 1.0, 1.0]], [[2, 2]], [[5.0, 7.0]]
-        >>> rnn.apply(Scatter(mode="sum"), {}, sources, batch_rank=0)[1].tolist()
+        >>> rnn.apply(rnn.graph.Scatter(mode="sum"), {}, sources, batch_rank=0)[1].tolist()
         [[1.0, 1.0, 13.0]]
     """
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from jaxrnn._labels import named_inputs
 from jaxrnn._masks import where_features_end, zero_unless
 from jaxrnn._types import Array, PyTree
 from jaxrnn.graph._wiring import (
@@ -29,7 +30,7 @@ from jaxrnn.layers._calls import (
     run_on_ending,
     start_layer,
 )
-from jaxrnn.layers.base import Ending, Layer, Source, Wiring, label_of, set_fields
+from jaxrnn.layers.base import Ending, Layer, Source, Wiring, label_of, mixed_at_start, set_fields
 from jaxrnn.layers.context import Context, key_for
 
 
@@ -47,9 +48,8 @@ class Graph(Layer):
             node has its own state, and no entry in the params.
         output: a source, or a tuple or dict of sources, which `ys` then follows.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> model = Graph(
+    Examples:
+        >>> model = rnn.Graph(
         ...     {
         ...         "a": (rnn.LSTM(8), "left"),
         ...         "b": ("a", "right"),
@@ -99,7 +99,7 @@ class Graph(Layer):
         self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
     ) -> tuple[PyTree, PyTree]:
         new_state, values = self._run(params, state, xs, ctx)
-        return new_state, self._read(self.output, values | zero_unless(ctx.mask, _named(xs)))
+        return new_state, self._read(self.output, values | zero_unless(ctx.mask, named_inputs(xs)))
 
     def _run(
         self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
@@ -117,7 +117,7 @@ class Graph(Layer):
         self, visit: Callable[[Part, PyTree], PyTree], params: PyTree, xs: PyTree, ctx: Context
     ) -> dict[str, PyTree]:
         """Visits each node with what it reads, and returns the inputs and all that they gave."""
-        values = _named(xs)
+        values = named_inputs(xs)
         self._check_inputs(list(values), ctx)
         for part in self._parts(params, ctx):
             with self._naming_sources(part.label), jax.named_scope(part.ctx._scope):
@@ -178,7 +178,7 @@ class Graph(Layer):
         return min(known) if known and len(known) == len(ranks) else None
 
     def _check_values(self, xs: Any, real_steps: Callable[[], Any], ctx: Context) -> None:
-        inputs = _named(xs)
+        inputs = named_inputs(xs)
         self._check_inputs(list(inputs), ctx)
         for label, layer in self._readers_of_inputs():
             layer._check_values(self._read_for(label, inputs), real_steps, ctx.child(label))
@@ -189,23 +189,13 @@ class Graph(Layer):
 
         def ending_of(sources: Sources, wired: tuple[Source, ...], is_in_place: bool) -> Ending:
             """What has no ending of its own is read where the features that it meets do end."""
-            shares = [endings[s.label].at_start for s in wired if s.label in endings]
-            is_whole = all(s.text == s.label for s in wired if s.label in endings)
-            at_start: Any = float(np.mean([np.mean(share) for share in shares] or 0.0))
-            if (
-                is_in_place
-                and is_whole
-                and shares
-                and all(np.array_equal(s, shares[0]) for s in shares)
-            ):
-                at_start = shares[0]
+            at_start = _at_start([s for s in wired if s.label in endings], endings, is_in_place)
 
             def read(text: str) -> PyTree:
                 if (label := split_source(text, self.nodes)[0]) in endings:
                     return look_up(text, {str(label): endings[label].y})
-                return where_features_end(
-                    look_up(text, sequences), ctx.mask, at_start * is_in_place
-                )
+                sequence = look_up(text, sequences)
+                return where_features_end(sequence, ctx.mask, at_start if is_in_place else 0.0)
 
             return Ending(map_sources(read, sources), at_start)
 
@@ -221,5 +211,11 @@ class Graph(Layer):
         return ending_of(self.output, self._wired.outputs, isinstance(self.output, str))
 
 
-def _named(xs: PyTree) -> dict[str, PyTree]:
-    return dict(xs) if isinstance(xs, Mapping) else {"input": xs}
+def _at_start(
+    sources: list[Source], endings: dict[str | None, Ending], is_in_place: bool
+) -> float | np.ndarray:
+    """Each feature keeps its own end only if it keeps its place, and all the sources agree."""
+    ends = [endings[source.label] for source in sources]
+    is_whole = all(source.text == source.label for source in sources)
+    agree = all(np.array_equal(end.at_start, ends[0].at_start) for end in ends)
+    return ends[0].at_start if ends and is_in_place and is_whole and agree else mixed_at_start(ends)

@@ -23,9 +23,8 @@ from jaxrnn.layers.context import Context
 class Identity(Layer):
     """Passes its input on: `y = x`, for any shapes.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> rnn.apply(Identity(), {}, [[1.0], [2.0]], lengths=1)[1].tolist()
+    Examples:
+        >>> rnn.apply(rnn.graph.Identity(), {}, [[1.0], [2.0]], lengths=1)[1].tolist()
         [[1.0], [0.0]]
     """
 
@@ -46,9 +45,8 @@ class Split(OnFeatures):
             each then has length `ceil(n / k)` but the last, and there may be fewer than k.
         axis: among one step's features.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> [part.tolist() for part in rnn.apply(Split(2), {}, [[1.0, 2.0, 3.0]])[1]]
+    Examples:
+        >>> [part.tolist() for part in rnn.apply(rnn.graph.Split(2), {}, [[1.0, 2.0, 3.0]])[1]]
         [[[1.0, 2.0]], [[3.0]]]
     """
 
@@ -82,9 +80,8 @@ class Concatenate(OnFeatures):
 
     A source with no feature axis, `[T, *batch]`, counts as one feature.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> rnn.apply(Concatenate(), {}, ([[1.0]], [[2.0, 3.0]]))[1].tolist()
+    Examples:
+        >>> rnn.apply(rnn.graph.Concatenate(), {}, ([[1.0]], [[2.0, 3.0]]))[1].tolist()
         [[1.0, 2.0, 3.0]]
     """
 
@@ -103,9 +100,8 @@ class Concatenate(OnFeatures):
 class Add(OnFeatures):
     """`y = x_1 + ... + x_n`. The sources broadcast, over their feature axes only.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> rnn.apply(Add(), {}, ([[1.0, 2.0]], [[10.0]]))[1].tolist()
+    Examples:
+        >>> rnn.apply(rnn.graph.Add(), {}, ([[1.0, 2.0]], [[10.0]]))[1].tolist()
         [[11.0, 12.0]]
     """
 
@@ -120,9 +116,8 @@ class Add(OnFeatures):
 class Multiply(OnFeatures):
     """`y = x_1 * ... * x_n`. The sources broadcast, over their feature axes only.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> rnn.apply(Multiply(), {}, ([[1.0, 2.0]], [[10.0]]))[1].tolist()
+    Examples:
+        >>> rnn.apply(rnn.graph.Multiply(), {}, ([[1.0, 2.0]], [[10.0]]))[1].tolist()
         [[10.0, 20.0]]
     """
 
@@ -137,9 +132,9 @@ class Multiply(OnFeatures):
 class Select(OnFeatures):
     """`y = where(condition, if_true, if_false)`, of three sources that broadcast as in `Add`.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> rnn.apply(Select(), {}, ([True, False], [[1.0], [2.0]], [[8.0], [9.0]]))[1].tolist()
+    Examples:
+        >>> sources = [True, False], [[1.0], [2.0]], [[8.0], [9.0]]
+        >>> rnn.apply(rnn.graph.Select(), {}, sources)[1].tolist()
         [[1.0], [9.0]]
     """
 
@@ -154,9 +149,8 @@ class Select(OnFeatures):
 class Reshape(OnFeatures):
     """Gives each step's features a new `shape`, in row-major order. One length may be -1.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> rnn.apply(Reshape((2, -1)), {}, jnp.ones((5, 4, 6)))[1].shape
+    Examples:
+        >>> rnn.apply(rnn.graph.Reshape((2, -1)), {}, jnp.ones((5, 4, 6)))[1].shape
         (5, 4, 2, 3)
     """
 
@@ -178,9 +172,8 @@ class Reshape(OnFeatures):
 class Transpose(OnFeatures):
     """Permutes each step's feature axes: axis i of the result is axis `axes[i]` of the source.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> rnn.apply(Transpose((1, 0)), {}, jnp.ones((5, 4, 2, 3)))[1].shape
+    Examples:
+        >>> rnn.apply(rnn.graph.Transpose((1, 0)), {}, jnp.ones((5, 4, 2, 3)))[1].shape
         (5, 4, 3, 2)
     """
 
@@ -208,9 +201,8 @@ class Function(OnFeatures):
     The function may return an array, or a tuple or dict of them. Give one that is defined once: a
     `lambda` that is written again makes an unequal layer. For weights or state, subclass `Layer`.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> rnn.apply(Function(jnp.dot), {}, ([[1.0, 2.0]], [[3.0, 4.0]]))[1].tolist()
+    Examples:
+        >>> rnn.apply(rnn.graph.Function(jnp.dot), {}, ([[1.0, 2.0]], [[3.0, 4.0]]))[1].tolist()
         [11.0]
     """
 

@@ -12,6 +12,7 @@ from jaxrnn._checks import as_arrays, describe, name_at
 from jaxrnn._types import PyTree
 from jaxrnn.activations import parse, written_out
 from jaxrnn.graph._wiring import look_up, map_sources, sources_of
+from jaxrnn.graph.model import Graph
 from jaxrnn.interop._assemble import widened
 from jaxrnn.interop._places import Classic, Place, by_layer, recurrent_cells, state_sizes
 from jaxrnn.layers.base import Layer, check_layer, label_of
@@ -24,7 +25,7 @@ from jaxrnn.storage._fit import check_fit
 
 _JOINS = {graph.Concatenate: "concat", graph.Add: "sum", graph.Multiply: "mul"}
 _LEAVES = LSTM, GRU, Elman, Dense, Embedding, LayerNorm, Dropout, graph.Split, graph.Identity
-_CONTAINERS = Stack, graph.Graph, Bidirectional, Reverse, Residual
+_CONTAINERS = Stack, Graph, Bidirectional, Reverse, Residual
 
 
 @dataclasses.dataclass(eq=False)
@@ -90,7 +91,7 @@ class Program:
                 for label, part in layer.layers:
                     x = inner(label, part, x)
                 return x
-            case graph.Graph():
+            case Graph():
                 values = dict(x) if isinstance(x, Mapping) else {"input": x}
                 layer._check_inputs(list(values), ctx)
                 for label, node in layer._wiring().nodes.items():
@@ -193,7 +194,7 @@ def _input_names(model: Layer) -> list[str]:
     if isinstance(model, Reverse | Residual):
         return _input_names(model.layer)
     readers = [node for node in wiring.nodes.values() if node.sources[0].label is None]
-    if not isinstance(model, graph.Graph):
+    if not isinstance(model, Graph):
         return list(dict.fromkeys(name for node in readers for name in _input_names(node.layer)))
     sources = [*(s for node in wiring.nodes.values() for s in node.sources), *wiring.outputs]
     names = list(dict.fromkeys(source.text for source in sources if source.label is None))

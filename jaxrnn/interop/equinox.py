@@ -23,9 +23,9 @@ def from_equinox(cell: Any) -> tuple[Layer, PyTree]:
     Raises:
         ValueError: for any other module, and for a subclass, which could compute anything.
 
-    Example:
+    Examples:
         >>> import equinox as eqx
-        >>> model, params = from_equinox(eqx.nn.GRUCell(3, 8, key=jax.random.key(0)))
+        >>> model, params = rnn.interop.from_equinox(eqx.nn.GRUCell(3, 8, key=jax.random.key(0)))
         >>> params["w_x"].shape
         (3, 24)
     """

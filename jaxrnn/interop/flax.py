@@ -48,9 +48,9 @@ def from_flax(module: Any, params: Mapping[str, Any] | None = None) -> tuple[Lay
         ValueError: for a subclass, a `ConvLSTMCell`, `reset_gate=False`, a `merge_fn` that
             `Bidirectional` lacks, or one `RNN` for both directions.
 
-    Example:
+    Examples:
         >>> from flax import nnx
-        >>> model, params = from_flax(nnx.RNN(nnx.GRUCell(3, 8, rngs=nnx.Rngs(0))))
+        >>> model, params = rnn.interop.from_flax(nnx.RNN(nnx.GRUCell(3, 8, rngs=nnx.Rngs(0))))
         >>> model.hidden_size, params["w_x"].shape
         (8, (3, 24))
     """

@@ -38,9 +38,9 @@ def from_haiku(params: Mapping[str, Any], *, name: str | None = None) -> tuple[L
     Raises:
         ValueError: if there is no such core, or there are several and no `name`.
 
-    Example:
+    Examples:
         >>> weights = {"lstm/linear": {"w": jnp.ones((5, 8)), "b": jnp.zeros(8)}}
-        >>> model, params = from_haiku(weights)
+        >>> model, params = rnn.interop.from_haiku(weights)
         >>> params["w_x"].shape, params["w_h"].shape
         ((3, 8), (2, 8))
     """

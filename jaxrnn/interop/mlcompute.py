@@ -67,10 +67,10 @@ def from_mlcompute(
     Raises:
         ValueError: for an unknown field, a list of the wrong length or a tensor of the wrong size.
 
-    Example:
+    Examples:
         >>> weights = [[0.1, 0.2]] * 8, [[0.3]] * 8
         >>> descriptor = {"inputSize": 2, "hiddenSize": 1, "isBidirectional": True}
-        >>> model, params = from_mlcompute(descriptor, *weights)
+        >>> model, params = rnn.interop.from_mlcompute(descriptor, *weights)
         >>> type(model).__name__, params["backward"]["w_x"].shape
         ('Bidirectional', (2, 4))
     """
@@ -87,7 +87,7 @@ def from_mlcompute(
                 f"{name} must list 4 gates * {depth} layers * {ways} directions = "
                 f"{4 * depth * ways} tensors, but is {describe(tensors)}"
             )
-    activations.get(output_result_activation, "output_result_activation")
+    activations.as_setting(output_result_activation, "output_result_activation")
     plain = LSTM(size, gate_activations=gate_activations)
 
     def convert(layer: int, direction: int) -> Converted:

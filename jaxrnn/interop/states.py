@@ -52,10 +52,9 @@ def state_from(framework: str, model: Layer, state: Any) -> PyTree:
     Raises:
         ValueError: if the number of arrays or a shape does not fit `model`.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Examples:
         >>> model = rnn.Stack([rnn.GRU(4), rnn.GRU(4)])
-        >>> jax.tree.map(jnp.shape, state_from("torch", model, jnp.zeros((2, 8, 4))))
+        >>> jax.tree.map(jnp.shape, rnn.interop.state_from("torch", model, jnp.zeros((2, 8, 4))))
         {'0': (8, 4), '1': (8, 4)}
     """
     places = _places(framework, model)
@@ -97,10 +96,9 @@ def state_to(framework: str, model: Layer, state: PyTree) -> Any:
     Raises:
         ValueError: if `state` does not fit `model`, or the library has no layout for it.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Examples:
         >>> state = rnn.LSTMState(h=jnp.ones((8, 4)), c=jnp.zeros((8, 4)))
-        >>> [array.shape for array in state_to("mlcompute", rnn.LSTM(4), state)]
+        >>> [array.shape for array in rnn.interop.state_to("mlcompute", rnn.LSTM(4), state)]
         [(1, 1, 8, 4), (1, 1, 8, 4)]
     """
     entries = []

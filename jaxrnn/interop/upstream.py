@@ -38,8 +38,8 @@ def from_tfjs(
     Raises:
         ValueError: if the shapes, or the lengths of the lists, do not fit one another.
 
-    Example:
-        >>> model, params = from_tfjs(1.0, jnp.ones((3, 4)), jnp.zeros(4))
+    Examples:
+        >>> model, params = rnn.interop.from_tfjs(1.0, jnp.ones((3, 4)), jnp.zeros(4))
         >>> model.hidden_size, params["b"].tolist()
         (1, [0.0, 1.0, 0.0, 0.0])
     """
@@ -79,8 +79,9 @@ def from_libnd4j(
     Raises:
         ValueError: if the weights are neither of the two sets, or their shapes do not fit.
 
-    Example:
-        >>> model, params = from_libnd4j(jnp.ones((5, 6)), jnp.ones((2, 6)), jnp.zeros(6))
+    Examples:
+        >>> weights = jnp.ones((5, 6)), jnp.ones((2, 6)), jnp.zeros(6)
+        >>> model, params = rnn.interop.from_libnd4j(*weights)
         >>> model.reset_after, params["w_x"].shape
         (True, (5, 6))
     """

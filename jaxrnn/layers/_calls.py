@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxrnn._checks import check_batch_axes, conform, describe
 from jaxrnn._masks import as_sequence, at_last_real_step, only_step, zero_unless
 from jaxrnn._types import PyTree, blank_step, result_types, zeros_of
-from jaxrnn.layers.base import Ending, Layer, label_of
+from jaxrnn.layers.base import Ending, Layer, label_of, mixed_at_start
 from jaxrnn.layers.context import Context
 
 
@@ -28,7 +27,7 @@ def parts_of(layers: Sequence[tuple[str, Layer]], params: Any, ctx: Context) -> 
     labels = [label for label, _ in layers]
     if not isinstance(params, Mapping) or not set(params) <= set(labels):
         raise ValueError(
-            f"{ctx.name('params')} must be a dict with keys {labels}, but is {describe(params)}"
+            f"{ctx._name('params')} must be a dict with keys {labels}, but is {describe(params)}"
         )
     # Checkpoint formats drop the empty dict of a layer without params.
     return [Part(label, layer, params.get(label, {}), ctx.child(label)) for label, layer in layers]
@@ -37,15 +36,6 @@ def parts_of(layers: Sequence[tuple[str, Layer]], params: Any, ctx: Context) -> 
 def start_layer(layer: Layer, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
     with _blaming_params(layer, params, x, ctx):
         return jax.tree.map(jax.numpy.asarray, layer.initial_state(params, x, ctx))
-
-
-def restart_of(layer: Layer, params: PyTree, xs: PyTree, ctx: Context) -> PyTree:
-    """What a layer's state becomes at a reset."""
-    if ctx.reset_state is not None:
-        return ctx.reset_state
-    return start_layer(
-        layer, params, blank_step(xs), ctx.replace(mask=None, reset=None, _watch=None)
-    )
 
 
 def run_layer(
@@ -74,7 +64,7 @@ def run_on_ending(part: Part, state: PyTree, ending: Ending) -> Ending:
     _, layer, params, ctx = part
     ctx = ctx.replace(mask=None if ctx.mask is None else ctx.mask.any(axis=0, keepdims=True))
     ys = run_layer(layer, params, state, as_sequence(ending.y), ctx)[1]
-    at_start = ending.at_start if layer._keeps_shape else float(np.mean(ending.at_start))
+    at_start = ending.at_start if layer._keeps_shape else mixed_at_start([ending])
     return Ending(only_step(ys), at_start)
 
 
@@ -99,7 +89,7 @@ def _blaming_params(layer: Layer, params: PyTree, x: PyTree, ctx: Context) -> It
         except Exception:
             raise error from None
         try:
-            conform(params, expected, ctx.name("params"))
+            conform(params, expected, ctx._name("params"))
         except ValueError as mismatch:
             shapes = jax.tree.map(lambda leaf: ctx._layout.shape_of(leaf.shape), x)
             raise ValueError(

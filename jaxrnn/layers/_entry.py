@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxrnn import _layout
-from jaxrnn._checks import as_arrays, as_key, check_count, conform, describe, is_traced
+from jaxrnn._checks import as_arrays, as_key, check_count, check_flag, conform, describe, is_traced
 from jaxrnn._layout import Layout, Marks
 from jaxrnn._types import Array, ArrayLike, PyTree, blank_step
 from jaxrnn.layers._calls import start_layer
@@ -33,13 +33,14 @@ def checked_inputs(
     model: Layer,
     xs: PyTree,
     batch_rank: int | None,
-    time_major: bool | None,
+    time_major: bool = True,
     marks: Marks = _NO_MARKS,
+    has_time: bool = True,
 ) -> tuple[PyTree, Layout]:
-    """The inputs as arrays, and their layout. `time_major` is None for a single step."""
+    """The inputs as arrays, and their layout. Without `has_time` they are a single step."""
     check_layer(model, "model")
     check_count(batch_rank, "batch_rank", minimum=0, optional=True)
-    has_time = time_major is not None
+    check_flag(time_major, "time_major")
     name = "xs" if has_time else "x"
     xs = as_arrays(xs, name)
     if not jax.tree.leaves(xs):
@@ -65,12 +66,13 @@ def checked_call(
     reset_state: PyTree = None,
     constants: PyTree = None,
     key: Array | None = None,
-    time_major: bool | None = True,
+    time_major: bool = True,
     batch_rank: int | None = None,
+    has_time: bool = True,
 ) -> tuple[Layout, Call]:
     """Checks what only concrete values can show, so it runs before `jit` hides them."""
     marks = _layout.as_marks(lengths, mask, reset)
-    xs, layout = checked_inputs(model, xs, batch_rank, time_major, marks)
+    xs, layout = checked_inputs(model, xs, batch_rank, time_major, marks, has_time)
     model._check_values(xs, functools.partial(_real_steps, layout, marks), Context(_layout=layout))
     return layout, Call(
         params=as_arrays(params, "params"),

@@ -68,13 +68,13 @@ class Weighted(Layer):
         if (expected := self._check_params(params, ctx, num_inputs)) != num_inputs:
             first = next(iter(self._params(expected)))
             raise ValueError(
-                f"{ctx.name('params')}[{first!r}] expects {expected} input features, "
+                f"{ctx._name('params')}[{first!r}] expects {expected} input features, "
                 f"but {input_shape(x, ctx)}"
             )
 
     def _check_params(self, params: Any, ctx: Context, num_inputs: int | None = None) -> int:
         """Checks the params against the layer's settings, and returns the input width they take."""
-        names, root = list(self._params(1)), ctx.name("params")
+        names, root = list(self._params(1)), ctx._name("params")
         if not isinstance(params, Mapping) or set(params) != set(names):
             raise ValueError(
                 f"{root} must be a dict with keys {names} for {label_of(self, ctx)}, "

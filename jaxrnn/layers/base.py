@@ -1,13 +1,14 @@
 """The two classes that every layer derives from."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrnn._checks import check_flag
 from jaxrnn._types import Array, PyTree, blank_step
 from jaxrnn.layers.context import Context
 from jaxrnn.scan import run_steps
@@ -18,6 +19,11 @@ class Ending(NamedTuple):
 
     y: PyTree
     at_start: float | np.ndarray = 0.0  # 1 for a feature that ends at the first step, 0 at the last
+
+
+def mixed_at_start(endings: Iterable[Ending]) -> float:
+    """`at_start` for features that are made from all those of the endings."""
+    return float(np.mean([np.mean(ending.at_start) for ending in endings] or 0.0))
 
 
 class Source(NamedTuple):
@@ -57,8 +63,8 @@ class Layer:
     works step by step, subclass `Cell` instead. `xs` is zero at masked steps and `ys` is made so; a
     layer with state must itself follow `ctx.mask` and `ctx.reset`, as `time_loop` does.
 
-    Example:
-        >>> import dataclasses, jaxrnn as rnn
+    Examples:
+        >>> import dataclasses
         >>> @dataclasses.dataclass(frozen=True)
         ... class Scale(rnn.Layer):
         ...     def init(self, key, x, ctx):
@@ -92,6 +98,13 @@ class Layer:
     ) -> tuple[PyTree, PyTree]:
         """Returns `(state, ys)`. `xs` and `ys` are always time-major, `[T, *batch, ...]`."""
         raise NotImplementedError(f"{type(self).__name__} must define apply")
+
+    def _restart(self, params: PyTree, xs: PyTree, ctx: Context) -> PyTree:
+        """What the state becomes at a reset."""
+        if ctx.reset_state is not None:
+            return ctx.reset_state
+        ctx = ctx.replace(mask=None, reset=None, _watch=None)
+        return jax.tree.map(jnp.asarray, self.initial_state(params, blank_step(xs), ctx))
 
     def _input_rank(self) -> int | None:
         """How many feature axes the input has, if the layer knows."""
@@ -127,8 +140,8 @@ class Cell(Layer):
         feature_rank: how many axes of the input are neither time nor batch: 3 for images, 0 for
             token ids. It is needed only when no mask, lengths or `batch_rank` shows the batch axes.
 
-    Example:
-        >>> import dataclasses, jaxrnn as rnn
+    Examples:
+        >>> import dataclasses
         >>> @dataclasses.dataclass(frozen=True)
         ... class Sum(rnn.Cell):
         ...     def initial_state(self, params, x, ctx):
@@ -155,12 +168,6 @@ class Cell(Layer):
     ) -> tuple[PyTree, PyTree]:
         num_steps = jax.tree.leaves(xs)[0].shape[0]
         keys = None if ctx.key is None else jax.random.split(ctx.key, num_steps)
-        reset_state = ctx.reset_state
-        if ctx.reset is not None and reset_state is None:
-            reset_state = self.initial_state(
-                params, blank_step(xs), ctx.replace(mask=None, reset=None)
-            )
-
         inner = ctx.replace(_reverse=False, _watch=None, _record=None)
 
         def step(state: PyTree, x: PyTree, this_step: dict[str, Any]) -> tuple[PyTree, PyTree]:
@@ -174,7 +181,7 @@ class Cell(Layer):
             num_steps=num_steps,
             mask=ctx.mask,
             reset=ctx.reset,
-            reset_state=reset_state,
+            reset_state=None if ctx.reset is None else self._restart(params, xs, ctx),
             reverse=ctx._reverse,
             checkpoint_every=ctx.checkpoint_every,
             unroll=ctx.unroll,
@@ -209,8 +216,8 @@ def check_layer(layer: Any, name: str) -> None:
 def check_flags(layer: Any) -> None:
     """Checks the settings of a dataclass that are declared as `bool`."""
     for field in dataclasses.fields(layer):
-        if field.type is bool and (value := getattr(layer, field.name)) not in (False, True):
-            raise ValueError(f"{field.name} must be True or False, but is {value!r}")
+        if field.type is bool:
+            check_flag(getattr(layer, field.name), field.name)
 
 
 def set_fields(layer: Layer, **values: Any) -> None:

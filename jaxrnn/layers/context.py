@@ -29,8 +29,8 @@ class Context:
         unroll: the caller's setting, for `time_loop`.
         dtype: the dtype that `init` was asked for.
 
-    Example:
-        >>> Context(constants=1.0).child("enc").constants
+    Examples:
+        >>> rnn.Context(constants=1.0).child("enc").constants
         1.0
     """
 
@@ -91,7 +91,7 @@ class Context:
             _path=(*self._path, label),
         )
 
-    def name(self, root: str) -> str:
+    def _name(self, root: str) -> str:
         """How the caller would write this layer's part of an argument: `params['enc']`."""
         return root + "".join(f"[{label!r}]" for label in self._path)
 

@@ -23,9 +23,8 @@ class Dense(Weighted):
 
     Its params are `w [I, size]`, which starts Glorot-uniform, and `b [size]`, which starts at zero.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> rnn.apply(Dense(1), {"w": [[1.0], [2.0]], "b": [0.5]}, [[1.0, 1.0]])[1].tolist()
+    Examples:
+        >>> rnn.apply(rnn.Dense(1), {"w": [[1.0], [2.0]], "b": [0.5]}, [[1.0, 1.0]])[1].tolist()
         [[3.5]]
     """
 
@@ -56,11 +55,10 @@ class LayerNorm(Weighted):
 
     Its params are `scale` and `offset`, each `[I]`, which start at one and zero.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Examples:
         >>> xs = jnp.array([[10.0, 30.0]])
-        >>> params = rnn.init(LayerNorm(), jax.random.key(0), xs)
-        >>> rnn.apply(LayerNorm(), params, xs)[1].round(3).tolist()
+        >>> params = rnn.init(rnn.LayerNorm(), jax.random.key(0), xs)
+        >>> rnn.apply(rnn.LayerNorm(), params, xs)[1].round(3).tolist()
         [[-1.0, 1.0]]
     """
 
@@ -81,9 +79,9 @@ class Embedding(Weighted):
     Its param is `table [vocab_size, size]`, which starts standard normal. An id outside
     `[0, vocab_size)` at a real step raises, or gives NaN if it is traced. Padding may hold any id.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> rnn.apply(Embedding(2, 1), {"table": [[5.0], [7.0]]}, [1, 0, -1], lengths=2)[1].tolist()
+    Examples:
+        >>> params = {"table": [[5.0], [7.0]]}
+        >>> rnn.apply(rnn.Embedding(2, 1), params, [1, 0, -1], lengths=2)[1].tolist()
         [[7.0], [5.0], [0.0]]
     """
 

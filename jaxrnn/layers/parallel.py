@@ -115,9 +115,9 @@ class MinGRU(_Minimal):
             `1 + exp(forget_bias)` steps long.
         method: as for `linear_scan`. With `checkpoint_every`, it always runs in sequence.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> rnn.apply(MinGRU(1, bias=False), {"w_x": [[0.0, -8.0]]}, jnp.ones((3, 1)))[1].tolist()
+    Examples:
+        >>> params = {"w_x": [[0.0, -8.0]]}
+        >>> rnn.apply(rnn.MinGRU(1, bias=False), params, jnp.ones((3, 1)))[1].tolist()
         [[-4.0], [-6.0], [-7.0]]
     """
 
@@ -148,10 +148,9 @@ class MinLSTM(_Minimal):
             memory then starts about `1 + exp(forget_bias)` steps long.
         method: as for `linear_scan`. With `checkpoint_every`, it always runs in sequence.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Examples:
         >>> params = {"w_x": [[0.0, 0.0, 8.0]]}
-        >>> rnn.apply(MinLSTM(1, bias=False), params, jnp.ones((3, 1)))[1].tolist()
+        >>> rnn.apply(rnn.MinLSTM(1, bias=False), params, jnp.ones((3, 1)))[1].tolist()
         [[4.0], [6.0], [7.0]]
     """
 
@@ -189,9 +188,8 @@ class LRU(_Linear):
         max_phase: the largest initial angle. Smaller ones suit very long sequences.
         method: as for `linear_scan`. With `checkpoint_every`, it always runs in sequence.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> model, xs = LRU(8), jnp.ones((5, 2, 3))
+    Examples:
+        >>> model, xs = rnn.LRU(8), jnp.ones((5, 2, 3))
         >>> h, ys = rnn.apply(model, rnn.init(model, jax.random.key(0), xs), xs)
         >>> h.shape, h.dtype.name, ys.shape
         ((2, 8), 'complex64', (5, 2, 3))
@@ -219,10 +217,8 @@ class LRU(_Linear):
             return Param(shape, jax.nn.initializers.normal(variance**0.5))
 
         size = self.hidden_size
-        b, c = (
-            normal((num_inputs, size), 0.5 / max(num_inputs, 1)),
-            normal((size, num_inputs), 1 / size),
-        )
+        b = normal((num_inputs, size), 0.5 / max(num_inputs, 1))
+        c = normal((size, num_inputs), 1 / size)
         return {"b_re": b, "b_im": b, "c_re": c, "c_im": c, "d": normal((num_inputs,), 1)} | {
             "nu_log": Param((size,), self._initial_nu_log),
             "theta_log": Param((size,), self._initial_theta_log),

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -33,6 +34,7 @@ from jaxrnn.layers.context import Context
 from jaxrnn.layers.stochastic import drop
 
 
+@functools.partial(jax.export.register_namedtuple_serialization, serialized_name="jaxrnn.LSTMState")
 class LSTMState(NamedTuple):
     """An LSTM's output `h`, `[*batch, H]` or `[*batch, P]`, and its memory `c`, `[*batch, H]`."""
 
@@ -116,9 +118,8 @@ class LSTM(_Recurrent):
         output_activation: the activation of `c'`.
         recurrent_dropout: with a key, drop units of the `h` in `h @ w_h`, the same at all steps.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> model, xs = LSTM(8, projection_size=4), jnp.ones((5, 2, 3))
+    Examples:
+        >>> model, xs = rnn.LSTM(8, projection_size=4), jnp.ones((5, 2, 3))
         >>> state, ys = rnn.apply(model, rnn.init(model, jax.random.key(0), xs), xs)
         >>> ys.shape, state.h.shape, state.c.shape
         ((5, 2, 4), (2, 4), (2, 8))
@@ -224,9 +225,8 @@ class GRU(_Recurrent):
         activation: the activation of n.
         recurrent_dropout: with a key, drop units of the `h` inside products, the same at all steps.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> model, xs = GRU(8), jnp.ones((5, 2, 3))
+    Examples:
+        >>> model, xs = rnn.GRU(8), jnp.ones((5, 2, 3))
         >>> h, ys = rnn.apply(model, rnn.init(model, jax.random.key(0), xs), xs)
         >>> h.shape, ys.shape
         ((2, 8), (5, 2, 8))
@@ -284,9 +284,8 @@ class Elman(_Recurrent):
         activation: replaces `tanh`.
         recurrent_dropout: with a key, drop units of the `h` in `h @ w_h`, the same at all steps.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> model = Elman(1, bias=False, activation="relu")
+    Examples:
+        >>> model = rnn.Elman(1, bias=False, activation="relu")
         >>> rnn.apply(model, {"w_x": [[1.0]], "w_h": [[2.0]]}, jnp.ones((3, 1)))[1].tolist()
         [[1.0], [3.0], [7.0]]
     """

@@ -1,6 +1,7 @@
 """The LSTM with exponential gating."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -24,6 +25,9 @@ from jaxrnn.layers.base import check_flags
 from jaxrnn.layers.context import Context
 
 
+@functools.partial(
+    jax.export.register_namedtuple_serialization, serialized_name="jaxrnn.SLSTMState"
+)
 class SLSTMState(NamedTuple):
     """An sLSTM's output `h`, memory `c`, normaliser `n` and stabiliser `m`, each `[*batch, H]`."""
 
@@ -60,9 +64,8 @@ class SLSTM(WeightedCell):
         bias: whether there is a `b`.
         forget_bias: what `init` puts in the forget block of `b`.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> model, xs = SLSTM(8, num_heads=2), jnp.ones((5, 2, 3))
+    Examples:
+        >>> model, xs = rnn.SLSTM(8, num_heads=2), jnp.ones((5, 2, 3))
         >>> params = rnn.init(model, jax.random.key(0), xs)
         >>> params["w_h"].shape, rnn.apply(model, params, xs)[1].shape
         ((4, 32), (5, 2, 8))
@@ -99,9 +102,8 @@ class SLSTM(WeightedCell):
     ) -> tuple[SLSTMState, Array]:
         dtype = product_dtype(params, x)
         h, c, n, m = state
-        z = product(x, params["w_x"], dtype) + product(
-            h, self._block_diagonal(params["w_h"]), dtype
-        )
+        w_h = self._block_diagonal(params["w_h"])
+        z = product(x, params["w_x"], dtype) + product(h, w_h, dtype)
         i, f, g, o = jnp.split(add_bias(z, params.get("b")), 4, axis=-1)
 
         # An empty memory must not set the scale, or a shut input gate would leave 0 / 0.

@@ -30,9 +30,8 @@ class Dropout(Layer):
         rate: the share of entries to zero, in `[0, 1)`.
         variational: draw one mask per row for all steps (Gal and Ghahramani 2016).
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> _, ys = rnn.apply(Dropout(0.5), {}, jnp.ones((9, 9)), key=jax.random.key(0))
+    Examples:
+        >>> _, ys = rnn.apply(rnn.Dropout(0.5), {}, jnp.ones((9, 9)), key=jax.random.key(0))
         >>> jnp.unique(ys).tolist()
         [0.0, 2.0]
     """
@@ -68,9 +67,8 @@ class Zoneout(Cell):
     With a key, `keep ~ Bernoulli(rate)` for each unit and step; without, `keep = rate`. The output,
     the params and the shapes are the cell's own. Only the floats in the state are mixed.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> model, xs = Zoneout(rnn.GRU(4), 0.1), jnp.ones((5, 2, 3))
+    Examples:
+        >>> model, xs = rnn.Zoneout(rnn.GRU(4), 0.1), jnp.ones((5, 2, 3))
         >>> sorted(rnn.init(model, jax.random.key(0), xs))
         ['b', 'b_n', 'w_h', 'w_x']
     """

@@ -5,7 +5,7 @@ therefore compiles once per model and shape.
 """
 
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,9 +40,8 @@ def init(
         time_major: as for `apply`.
         batch_rank: as for `apply`.
 
-    Example:
-        >>> import jaxrnn as rnn
-        >>> params = init(rnn.LSTM(8), jax.random.key(0), jnp.ones((5, 2, 3)))
+    Examples:
+        >>> params = rnn.init(rnn.LSTM(8), jax.random.key(0), jnp.ones((5, 2, 3)))
         >>> jax.tree.map(jnp.shape, params)
         {'b': (32,), 'w_h': (8, 32), 'w_x': (3, 32)}
     """
@@ -82,13 +81,12 @@ def initial_state(
         constants: as for `apply`.
         batch_rank: as for `apply`.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Examples:
         >>> model, xs = rnn.GRU(8), jnp.ones((5, 2, 3))
-        >>> initial_state(model, init(model, jax.random.key(0), xs), xs[0]).shape
+        >>> rnn.initial_state(model, rnn.init(model, jax.random.key(0), xs), xs[0]).shape
         (2, 8)
     """
-    x, layout = checked_inputs(model, x, batch_rank, None)
+    x, layout = checked_inputs(model, x, batch_rank, has_time=False)
     return _initial_state(
         model, layout, as_arrays(params, "params"), x, as_arrays(constants, "constants")
     )
@@ -142,10 +140,9 @@ def apply(
     Returns:
         The state after each row's last real step, and `ys`, of shape `[T, *batch, features]`.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Examples:
         >>> model, xs = rnn.Bidirectional(rnn.GRU(8)), jnp.ones((5, 2, 3))
-        >>> state, ys = apply(model, init(model, jax.random.key(0), xs), xs, lengths=[5, 2])
+        >>> state, ys = rnn.apply(model, rnn.init(model, jax.random.key(0), xs), xs, lengths=[5, 2])
         >>> ys.shape, bool(ys[2:, 1].any())
         ((5, 2, 16), False)
     """
@@ -163,7 +160,7 @@ def apply(
         time_major=time_major,
         batch_rank=batch_rank,
     )
-    return _run(model, layout, _loop_settings(checkpoint_every, unroll), False, call)
+    return _run(model, layout, _LoopOptions.checked(checkpoint_every, unroll), call)
 
 
 def step(
@@ -185,14 +182,13 @@ def step(
     `reset` are `[*batch]`. It raises for a model that reads the future. Each call with a key draws
     new masks, even those that `apply` holds fixed over a sequence.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Examples:
         >>> model, xs = rnn.LSTM(8), jnp.ones((5, 2, 3))
-        >>> params = init(model, jax.random.key(0), xs)
-        >>> state = initial_state(model, params, xs[0])
+        >>> params = rnn.init(model, jax.random.key(0), xs)
+        >>> state = rnn.initial_state(model, params, xs[0])
         >>> for x in xs:
-        ...     state, y = step(model, params, state, x)
-        >>> bool(jnp.allclose(y, apply(model, params, xs)[1][-1], atol=1e-6))
+        ...     state, y = rnn.step(model, params, state, x)
+        >>> bool(jnp.allclose(y, rnn.apply(model, params, xs)[1][-1], atol=1e-6))
         True
     """
     layout, call = checked_call(
@@ -205,10 +201,10 @@ def step(
         reset_state=reset_state,
         constants=constants,
         key=key,
-        time_major=None,
         batch_rank=batch_rank,
+        has_time=False,
     )
-    return _run(model, layout, (None, None), False, call)
+    return _run(model, layout, _LoopOptions(), call)
 
 
 def last_output(
@@ -235,11 +231,10 @@ def last_output(
     Returns:
         `[*batch, features]`, with zeros for a row that has no real step.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Examples:
         >>> model = rnn.Stack([rnn.Bidirectional(rnn.GRU(8)), rnn.Dense(10)])
         >>> xs = jnp.ones((5, 2, 3))
-        >>> last_output(model, init(model, jax.random.key(0), xs), xs, lengths=[5, 2]).shape
+        >>> rnn.last_output(model, rnn.init(model, jax.random.key(0), xs), xs, lengths=[5, 2]).shape
         (2, 10)
     """
     layout, call = checked_call(
@@ -254,22 +249,28 @@ def last_output(
         time_major=time_major,
         batch_rank=batch_rank,
     )
-    return _run(model, layout, _loop_settings(checkpoint_every, unroll), True, call)
+    return _run_to_end(model, layout, _LoopOptions.checked(checkpoint_every, unroll), call)
 
 
-def _loop_settings(checkpoint_every: int | None, unroll: int | None) -> tuple[Any, Any]:
-    check_count(checkpoint_every, "checkpoint_every", optional=True)
-    check_count(unroll, "unroll", optional=True)
-    return checkpoint_every, unroll
+class _LoopOptions(NamedTuple):
+    checkpoint_every: int | None = None
+    unroll: int | None = None
+
+    @classmethod
+    def checked(cls, checkpoint_every: int | None, unroll: int | None) -> "_LoopOptions":
+        check_count(checkpoint_every, "checkpoint_every", optional=True)
+        check_count(unroll, "unroll", optional=True)
+        return cls(checkpoint_every, unroll)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _run(
-    model: Layer, layout: Layout, loop_settings: tuple[Any, Any], only_ending: bool, call: Call
-) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(model: Layer, layout: Layout, options: _LoopOptions, call: Call) -> tuple[PyTree, PyTree]:
     state, xs, ctx = begin(model, layout, call)
-    ctx = ctx.replace(checkpoint_every=loop_settings[0], unroll=loop_settings[1])
-    if only_ending:
-        return end_layer(model, call.params, state, xs, ctx).y
-    state, ys = run_layer(model, call.params, state, xs, ctx)
+    state, ys = run_layer(model, call.params, state, xs, ctx.replace(**options._asdict()))
     return state, layout.from_time_major(ys)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run_to_end(model: Layer, layout: Layout, options: _LoopOptions, call: Call) -> PyTree:
+    state, xs, ctx = begin(model, layout, call)
+    return end_layer(model, call.params, state, xs, ctx.replace(**options._asdict())).y

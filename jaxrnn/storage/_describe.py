@@ -11,7 +11,8 @@ from urllib.parse import quote
 import jax
 import numpy as np
 
-from jaxrnn._checks import describe, numbered
+from jaxrnn._checks import describe
+from jaxrnn._labels import numbered
 from jaxrnn.storage._names import FROM_JAX, LAYERS
 
 # Names in safetensors, and in NumPy.

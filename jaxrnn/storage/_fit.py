@@ -26,6 +26,6 @@ def check_fit(layer: Layer, params: PyTree, ctx: Context) -> None:
             check_fit(inner, own, inner_ctx)
     elif jax.tree.leaves(params):
         raise ValueError(
-            f"{ctx.name('params')} must be empty for {label_of(layer, ctx)}, "
+            f"{ctx._name('params')} must be empty for {label_of(layer, ctx)}, "
             f"but is {describe(params)}"
         )

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrnn import activations, graph, stack
+from jaxrnn.graph.model import Graph
 from jaxrnn.layers import feedforward, parallel, recurrent, slstm, stochastic
 
 LAYERS: dict[str, type] = {
@@ -15,7 +16,7 @@ LAYERS: dict[str, type] = {
         *(parallel.MinGRU, parallel.MinLSTM, parallel.LRU, slstm.SLSTM),
         *(feedforward.Dense, feedforward.Embedding, feedforward.LayerNorm),
         *(stochastic.Dropout, stochastic.Zoneout),
-        *(stack.Stack, stack.Reverse, stack.Residual, stack.Bidirectional),
+        *(stack.Stack, stack.Reverse, stack.Residual, stack.Bidirectional, Graph),
         activations.Clipped,  # no layer, but described as one is
         *(getattr(graph, name) for name in graph.__all__),
     )

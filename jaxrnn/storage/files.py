@@ -47,13 +47,13 @@ def save(path: str | os.PathLike[str], model: Layer, params: PyTree) -> None:
             layer's settings.
         OSError: if the file cannot be written.
 
-    Example:
+    Examples:
         >>> import jaxrnn as rnn, tempfile
         >>> model = rnn.GRU(8)
         >>> params = rnn.init(model, jax.random.key(0), jnp.ones((5, 3)))
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     save(f"{folder}/gru.safetensors", model, params)
-        ...     load(f"{folder}/gru.safetensors")[0] == model
+        ...     rnn.save(f"{folder}/gru.safetensors", model, params)
+        ...     rnn.load(f"{folder}/gru.safetensors")[0] == model
         True
     """
     if not isinstance(path, str | os.PathLike):
@@ -97,13 +97,13 @@ def load(
             `custom` lacks.
         OSError: if the file cannot be read.
 
-    Example:
+    Examples:
         >>> import jaxrnn as rnn, tempfile
         >>> def double(x):
         ...     return 2 * x
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     save(f"{folder}/f.safetensors", rnn.graph.Function(double), {})
-        ...     load(f"{folder}/f.safetensors", custom=[double])[0].function(4)
+        ...     rnn.save(f"{folder}/f.safetensors", rnn.graph.Function(double), {})
+        ...     rnn.load(f"{folder}/f.safetensors", custom=[double])[0].function(4)
         8
     """
     custom = _by_name(custom)

@@ -2,11 +2,12 @@
 
 import html
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 
+from jaxrnn._labels import named_inputs
 from jaxrnn._types import PyTree
 from jaxrnn.graph._wiring import split_source
 from jaxrnn.graph.model import Graph
@@ -31,8 +32,7 @@ class _Drawn(NamedTuple):
 
 def draw(rows: Sequence[Row], inputs: PyTree) -> str:
     drawing = _Drawing({row.path: row for row in rows})
-    named = inputs if isinstance(inputs, Mapping) else {"input": inputs}
-    ports = {name: drawing.end(str(name), value) for name, value in named.items()}
+    ports = {name: drawing.end(str(name), value) for name, value in named_inputs(inputs).items()}
     model, wiring = rows[0], rows[0].layer._wiring()
 
     if wiring is not None and isinstance(model.layer, Stack | Graph):

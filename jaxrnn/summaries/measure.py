@@ -46,10 +46,9 @@ def summary(
     Returns:
         A `Summary`, which prints as a table, shows as HTML in a notebook, and has `to_dot()`.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Examples:
         >>> model = rnn.Stack({"rnn": rnn.GRU(8), "head": rnn.Dense(2)})
-        >>> print(summary(model, jnp.ones((5, 4, 3))))
+        >>> print(rnn.summary(model, jnp.ones((5, 4, 3))))
         Label  Layer     Sources  Output     State   Params
         -----  --------  -------  ---------  ------  ------
         rnn    GRU(8)    input    [5, 4, 8]  [4, 8]     296

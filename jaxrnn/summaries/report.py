@@ -5,7 +5,7 @@ import html
 import unicodedata
 from collections.abc import Iterator
 
-from jaxrnn._checks import find_label
+from jaxrnn._labels import find_label
 from jaxrnn._types import PyTree
 from jaxrnn.summaries.dot import draw
 from jaxrnn.summaries.rows import Row, brief, printable, shapes

@@ -42,11 +42,11 @@ def from_keras(source: Any) -> tuple[Layer, PyTree]:
         ValueError: for a damaged file, and for what cannot be reproduced exactly, such as a class
             of your own, a branch, or a layer that is used twice. It names the layer.
 
-    Example:
+    Examples:
         >>> import keras
         >>> layer = keras.layers.GRU(8, recurrent_initializer="he_normal")
         >>> layer.build((None, None, 3))
-        >>> model, params = from_keras(layer)
+        >>> model, params = rnn.interop.from_keras(layer)
         >>> params["w_x"].shape
         (3, 24)
     """

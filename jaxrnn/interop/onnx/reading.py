@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrnn._checks import numbered
 from jaxrnn._extras import require
+from jaxrnn._labels import numbered
 from jaxrnn._types import PyTree
 from jaxrnn.interop._assemble import Converted, both_ways, finished, in_a_row
 from jaxrnn.interop._sources import is_path, naming_file, pick, remind
@@ -39,11 +39,10 @@ def from_onnx(source: Any, *, name: str | None = None) -> tuple[Layer, PyTree]:
         ValueError: for a damaged file; if there is no network, or several and no `name`; and for
             what cannot be reproduced exactly, such as quantised weights or a fixed initial state.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Examples:
         >>> model = rnn.Bidirectional(rnn.LSTM(8, peepholes=True))
         >>> params = rnn.init(model, jax.random.key(0), jnp.ones((5, 3)))
-        >>> from_onnx(rnn.interop.to_onnx(model, params))[0] == model
+        >>> rnn.interop.from_onnx(rnn.interop.to_onnx(model, params))[0] == model
         True
     """
     onnx = require("onnx")

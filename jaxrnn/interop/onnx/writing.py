@@ -76,10 +76,10 @@ def to_onnx(model: Layer, params: PyTree, *, lengths: bool = False, state: bool 
         ValueError: for any other layer, and for what ONNX's recurrent operators lack, such as
             `projection_size`. It names the layer and the setting.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Examples:
         >>> params = rnn.init(rnn.LSTM(8), jax.random.key(0), jnp.ones((5, 3)))
-        >>> [given.name for given in to_onnx(rnn.LSTM(8), params, state=True).graph.input]
+        >>> exported = rnn.interop.to_onnx(rnn.LSTM(8), params, state=True)
+        >>> [given.name for given in exported.graph.input]
         ['xs', 'h_0', 'c_0']
     """
     require("onnx")

@@ -61,9 +61,9 @@ def from_torch(
         ValueError: for a damaged file; if there is no network, or several and no `name`; and for
             what cannot be reproduced exactly, such as hooks or quantised weights.
 
-    Example:
+    Examples:
         >>> weights = {"rnn.weight_ih_l0": jnp.ones((24, 3)), "rnn.weight_hh_l0": jnp.ones((24, 8))}
-        >>> model, params = from_torch(weights)
+        >>> model, params = rnn.interop.from_torch(weights)
         >>> type(model).__name__, params["w_x"].shape
         ('GRU', (3, 24))
     """

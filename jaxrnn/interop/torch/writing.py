@@ -29,10 +29,9 @@ def to_torch(model: Layer, params: PyTree) -> Any:
         ValueError: for any other layer, and for what PyTorch's cells lack, such as `peepholes`. It
             names the layer and the setting.
 
-    Example:
-        >>> import jaxrnn as rnn
+    Examples:
         >>> model = rnn.Stack([rnn.Bidirectional(rnn.GRU(8))] * 2)
-        >>> to_torch(model, rnn.init(model, jax.random.key(0), jnp.ones((5, 3))))
+        >>> rnn.interop.to_torch(model, rnn.init(model, jax.random.key(0), jnp.ones((5, 3))))
         GRU(3, 8, num_layers=2, bidirectional=True)
     """
     require("torch")
