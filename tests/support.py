@@ -187,7 +187,7 @@ def _linearized(f):
     return both_ways
 
 
-def _exported(f):
+def exported(f):
     return lambda p, x: jax.export.export(jax.jit(f), platforms=["cpu", "cuda", "tpu"])(p, x).call(
         p, x
     )
@@ -217,5 +217,5 @@ TRANSFORMS = {
     "grad(checkpoint)": lambda f: _grad(jax.checkpoint(f)),
     "grad(scan)": lambda f: _grad(_in_scan(f)),
     "grad(grad(scan))": lambda f: _grad(_grad(_in_scan(f))),
-    "export(grad)": lambda f: _exported(_grad(f)),
+    "export(grad)": lambda f: exported(_grad(f)),
 }

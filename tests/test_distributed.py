@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = pathlib.Path(__file__).parent.parent / "examples" / "distributed.py"
 
 

@@ -10,7 +10,10 @@ import pytest
 from optional import require
 
 ROOT = pathlib.Path(__file__).parent.parent
-PAGES = {p.name: p for p in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {
+    page.relative_to(ROOT).as_posix(): page
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+}
 
 
 def snippets(name):
@@ -19,6 +22,7 @@ def snippets(name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in PAGES if snippets(name)])
 def test_snippets_run(name, tmp_path):
     for module in re.findall(r"^(?:import|from) ([\w.]+)", "\n".join(snippets(name)), re.MULTILINE):

@@ -21,7 +21,7 @@ import jaxrnn as rnn
 from jaxrnn._loop import strategy
 from jaxrnn.layers import _repeats
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("x64")]
 
 DEEP = rnn.Stack([rnn.GRU(2)] * (_repeats.MIN_REPEATS + 1))  # the first has another input width
 

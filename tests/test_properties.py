@@ -1,17 +1,25 @@
-"""Random models, masks, resets and transforms, against NumPy and the plain loop.
+"""Random models, masks, resets, dtypes and transforms, against NumPy and the plain loop in float64.
 
-Set JAXRNN_PROPERTY_CASES to run more of them. A case depends only on its number.
+Compiling takes nearly all the time, so each program is run on several cases. A program is a model
+with its shapes, dtype, options and transform. A case adds weights, inputs, states, a mask, lengths
+and resets. Set JAXRNN_PROPERTY_CASES to run more. A case depends only on its numbers.
 """
 
+import functools
 import os
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from reference import numpy_apply, plain_apply
-from support import TRANSFORMS, assert_close, random_params, random_state
+from support import TRANSFORMS, exported, is_slstm_state, random_params, random_state, randomized
 
 import jaxrnn as rnn
+
+NUM_CASES, CASES_PER_PROGRAM = int(os.environ.get("JAXRNN_PROPERTY_CASES", 200)), 10
+# One rounding error. In float64 the reference's own formulas lose a few digits.
+ROUNDING = {"float64": 2.0**-44, "float32": 2.0**-23, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 
 
 def pick(rng, *choices):
@@ -30,7 +38,7 @@ def random_cell(rng, width):
         rnn.LSTM(
             size,
             bias=coin(rng),
-            peepholes=coin(rng),
+            peepholes=pick(rng, False, True, "all"),
             projection_size=width if projected else None,
             cell_clip=pick(rng, None, 0.7),
             layer_norm=size > 2 and coin(rng),
@@ -79,41 +87,129 @@ def random_model(rng, num_inputs, width, depth):
     return random_cell(rng, width)
 
 
-@pytest.mark.parametrize("number", range(int(os.environ.get("JAXRNN_PROPERTY_CASES", 30))))
-def test_random_case(x64, number):
-    rng = np.random.default_rng(number)
-    num_steps, batch, num_inputs = pick(rng, 1, 2, 5, 9), pick(rng, 1, 2, 5), pick(rng, 1, 3)
-    model = random_model(rng, num_inputs, pick(rng, 2, 3, 4), depth=2)
-    xs = rng.normal(size=(num_steps, batch, num_inputs))
-    params = random_params(model, xs, seed=number)
-    state, restart = (random_state(model, params, xs, seed) for seed in (1, 2))
+def cast(tree, real):
+    """Every array in that dtype, or in its complex twin."""
+    complex_ = np.complex128 if real == "float64" else np.complex64
+    return jax.tree.map(lambda a: a.astype(complex_ if jnp.iscomplexobj(a) else real), tree)
 
-    mask = rng.random((num_steps, batch)) < pick(rng, 0.6, 1)
-    reset = rng.random((num_steps, batch)) < pick(rng, 0, 0.3)
-    lengths = rng.integers(pick(rng, 0, num_steps), num_steps + 1, batch)
-    mask[0, 0], lengths[0] = True, max(lengths[0], 1)
-    is_real = mask & (np.arange(num_steps)[:, None] < lengths)
-    time_major = coin(rng)
+
+def as_states(trees, is_given):
+    """Transforms rescale their arguments, but an sLSTM's normaliser must stay positive."""
+
+    def valid(part):
+        return part._replace(n=0.5 + part.n**2) if is_slstm_state(part) else part
+
+    if is_given:
+        return jax.tree.map(valid, trees, is_leaf=is_slstm_state)
+    return jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), trees)
+
+
+def random_marks(rng, shape, given):
+    """The `given` arguments of `apply`; and which steps are real, and which start a sequence."""
+    num_steps, batch = shape
+    marks = {
+        "mask": rng.random(shape) < pick(rng, 0.3, 0.7, 1),
+        "reset": rng.random(shape) < pick(rng, 0.1, 0.5),
+        "lengths": rng.integers(pick(rng, 0, 0, num_steps), num_steps + 1, batch, np.int32),
+    }
+    row = rng.integers(batch)  # the NumPy loop needs one real step, to learn the output's width
+    marks["lengths"][row] = max(marks["lengths"][row], 1)
+    marks["mask"][rng.integers(marks["lengths"][row]), row] = True
+    marks = {name: marks[name] for name in given}
+    within = np.arange(num_steps)[:, None] < marks.get("lengths", np.full(batch, num_steps))
+    return marks, within & marks.get("mask", True), marks.get("reset", np.zeros(shape, bool))
+
+
+def assert_within_rounding(found, reference, arguments, dtype, rng):
+    """Allows 16 rounding errors, plus what the reference moves by if its arguments have as many.
+
+    No fixed tolerance would do: a third derivative of a layer norm can magnify rounding without
+    limit, and a clip has none at its corner.
+    """
+    error = 16 * ROUNDING[dtype]
+
+    def distances(tree):
+        pairs = zip(jax.tree.leaves(tree), expected, strict=True)
+        return np.array([abs(np.asarray(a).astype(b.dtype) - b).max() for a, b in pairs])
+
+    def jittered(array):
+        return array * (1 + error * rng.uniform(-1, 1, array.shape))
+
+    with jax.enable_x64():
+        result = jax.device_get(reference(*arguments))
+        assert jax.tree.map(np.shape, found) == jax.tree.map(np.shape, result)
+        expected = jax.tree.leaves(result)
+        allowed = error * np.array([max(abs(leaf).max(), 1) for leaf in expected])
+        assert np.isfinite(allowed).all()
+        if not (distances(found) <= allowed).all():
+            moves = [distances(reference(*jax.tree.map(jittered, arguments))) for _ in range(32)]
+            np.testing.assert_array_less(distances(found), allowed + np.max(moves, axis=0))
+
+
+@pytest.fixture
+def _forget_programs():
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_forget_programs")
+@pytest.mark.parametrize("number", range(NUM_CASES // CASES_PER_PROGRAM))
+def test_random_cases(number):
+    rng = np.random.default_rng(number)
+    shape, num_inputs = (pick(rng, 1, 2, 5, 9), pick(rng, 1, 2, 5)), pick(rng, 1, 3)
+    model = random_model(rng, num_inputs, pick(rng, 2, 3, 4), depth=pick(rng, 0, 1, 1, 2))
+    dtype = pick(rng, "float64", "float64", "float32", "float32", "float16", "bfloat16")
+    wide = "float64" if dtype == "float64" else "float32"
+    given = [name for name in ("mask", "lengths", "reset") if rng.random() < 0.7]
     options = {"checkpoint_every": pick(rng, None, None, 2, 4), "unroll": pick(rng, None, None, 2)}
+    time_major, has_states, name = coin(rng), rng.random() < 0.7, pick(rng, *TRANSFORMS)
+    options["time_major"] = time_major
+    # An exported function cannot close over the traced marks, so the whole program is exported.
+    transform, is_exported = TRANSFORMS[name.replace("export(grad)", "grad")], "export" in name
+    print(model, shape, dtype, name, given, options, f"{has_states=}")
 
     def laid_out(array):
-        return array if time_major else array.swapaxes(0, 1)
+        return array if time_major or array.ndim < 2 else array.swapaxes(0, 1)
 
-    marks = {} if is_real.all() else {"mask": laid_out(mask), "lengths": lengths}
-    marks |= {"reset": laid_out(reset)} if reset.any() else {}
+    def ours(arguments, flags):
+        marks, is_real = jax.tree.map(laid_out, flags[0]), flags[1]
 
-    def ours(params, inputs):
-        xs, state, restart = inputs
-        xs = jax.numpy.where(is_real[..., None], xs, np.nan)
-        given = {"state": state, "reset_state": restart, "time_major": time_major}
-        state, ys = rnn.apply(model, params, laid_out(xs), **given, **marks, **options)
-        return state, laid_out(ys)
+        def run(params, inputs):
+            xs, (state, restart) = inputs[0], as_states(inputs[1:], has_states)
+            xs = laid_out(jnp.where(is_real[..., None], xs, np.nan).astype(dtype))
+            states = {"state": state, "reset_state": restart} if has_states else {}
+            state, ys = rnn.apply(model, cast(params, dtype), xs, **states, **marks, **options)
+            assert ys.dtype == dtype
+            assert all(leaf.real.dtype == wide for leaf in jax.tree.leaves(state))
+            return state, laid_out(ys).astype(wide)
 
-    def plain(params, inputs):
-        return plain_apply(model, params, *inputs, is_real, reset)
+        return run(*arguments), transform(run)(*arguments)
 
-    arguments = params, (xs, state, restart)
-    assert_close(ours(*arguments), numpy_apply(model, params, xs, state, restart, is_real, reset))
-    transform = pick(rng, *TRANSFORMS.values())
-    found, expected = (jax.jit(transform(f))(*arguments) for f in (ours, plain))
-    assert_close(found, expected, 1e-8)
+    def reference(loop, *flags):
+        return lambda p, x: loop(model, p, x[0], *as_states(x[1:], has_states), *flags)
+
+    @jax.jit
+    def plain(flags, *arguments):
+        return transform(reference(plain_apply, *flags))(*arguments)
+
+    with jax.enable_x64():
+        xs = np.zeros((*shape, num_inputs))
+        params = random_params(model, xs)
+        state = random_state(model, params, xs)
+    program = jax.jit(exported(ours) if is_exported else ours)
+
+    def check(rng):
+        with jax.enable_x64():
+            drawn = jax.device_get(randomized((params, (xs, state, state)), rng.integers(2**32)))
+        arguments = cast(drawn, dtype)
+        marks, is_real, reset = random_marks(rng, shape, given)
+        with jax.enable_x64(dtype == "float64"):
+            values, transformed = program(cast(arguments, wide), (marks, is_real))
+        exact, flags = cast(arguments, "float64"), (is_real, reset)
+        assert_within_rounding(values, reference(numpy_apply, *flags), exact, dtype, rng)
+        assert_within_rounding(transformed, functools.partial(plain, flags), exact, dtype, rng)
+        assert not np.asarray(values[1])[~is_real].any()
+
+    for case in range(CASES_PER_PROGRAM):
+        check(np.random.default_rng([number, case]))

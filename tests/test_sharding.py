@@ -10,7 +10,7 @@ from support import KEY, MODELS, WIDTH, each, normal, random_params
 
 import jaxrnn as rnn
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("x64")]
 
 CHOSEN = {
     name: MODELS[name]

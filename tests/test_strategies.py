@@ -12,7 +12,7 @@ from support import TRANSFORMS, assert_close, each, normal, with_gradient
 import jaxrnn as rnn
 from jaxrnn._loop import lowering, strategy
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("x64")]
 
 
 def in_blocks(p, h, x):

@@ -12,6 +12,7 @@ from support import assert_close, assert_same_bits
 import jaxrnn as rnn
 from jaxrnn.interop import from_onnx, from_torch, state_from, state_to
 
+pytestmark = pytest.mark.slow
 onnx, runtime = require("onnx"), require("onnxruntime")
 
 

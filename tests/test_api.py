@@ -1,0 +1,116 @@
+"""What users may rely on, and the shape of the package behind it."""
+
+import ast
+import dataclasses
+import inspect
+import pathlib
+import re
+import subprocess
+import sys
+
+import jaxrnn as rnn
+
+PACKAGE = pathlib.Path(rnn.__file__).parent
+ROOT = pathlib.Path(__file__).parent.parent
+LEVELS = [
+    "_types",
+    "_arithmetic _checks _extras _labels activations",
+    "_layout _masks _shapes _loop",
+    "cells padding",
+    "scan",
+    "_pairing linear",
+    "layers",
+    "stack",
+    "graph",
+    "analysis freezing storage summaries",
+    "interop",
+]
+
+
+def public(module=rnn):
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.ismodule(value):
+            yield from public(value)
+        else:
+            yield f"{module.__name__}.{name}", value
+
+
+def is_documented_kind(value):
+    return inspect.isfunction(value) or inspect.isclass(value)
+
+
+def signature(function):
+    kept = [
+        p.replace(annotation=p.empty)
+        for p in inspect.signature(function).parameters.values()
+        if not p.name.startswith("_")
+    ]
+    return re.sub(r"<class '([\w.]+)'>", r"\1", str(inspect.Signature(kept)))
+
+
+def members(cls):
+    fields = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    yield from (f".{name}" for name in fields if not name.startswith("_"))
+    if issubclass(cls, rnn.Layer) and cls not in (rnn.Layer, rnn.Cell):
+        yield " is a Cell" if issubclass(cls, rnn.Cell) else " is a Layer"
+        return
+    for name, member in vars(cls).items():
+        if name not in fields and (not name.startswith("_") or name in ("__getitem__", "__iter__")):
+            yield f".{name}" + (signature(member) if inspect.isfunction(member) else "")
+
+
+def test_the_public_api_is_the_pinned_one():
+    """A pinned line may gain a last optional argument or a keyword. Any other change is a break."""
+    lines = set()
+    for name, value in public():
+        lines.add(name + (signature(value) if is_documented_kind(value) else ""))
+        lines.update(name + line for line in (members(value) if inspect.isclass(value) else ()))
+    lines.update(f"activation {name}" for name in rnn.activations.NAMES)
+    pinned = set((ROOT / "tests/data/api.txt").read_text().splitlines())
+    assert sorted(pinned - lines) == [], "these promises are broken, or have grown"
+    assert sorted(lines - pinned) == [], "add these to tests/data/api.txt"
+
+
+def test_every_public_name_is_in_the_reference_and_has_an_example():
+    pages = "".join(page.read_text("utf-8") for page in (ROOT / "docs/api").glob("*.md"))
+    listed = set(re.findall(r"^::: (\S+)", pages, re.MULTILINE))
+    documented = {name: value for name, value in public() if is_documented_kind(value)}
+    assert listed == set(documented)
+    results = "LSTMState SLSTMState GradientFlow LayerTrace Trace Memory Row Summary"
+    without = {value.__name__ for value in documented.values() if ">>>" not in value.__doc__}
+    assert without <= set(results.split())
+
+
+def test_imports_run_one_way():
+    level = {part: i for i, parts in enumerate(LEVELS) for part in parts.split()}
+    upward = []
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "jaxrnn":
+                used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
+                upward += [
+                    (own, part) for part in used if part != own and level[part] >= level[own]
+                ]
+    assert upward == []
+
+
+def test_import_loads_no_framework_starts_no_backend_and_changes_no_setting():
+    script = """
+import sys, jax
+before = dict(jax.config.values)
+import jaxrnn
+extras = {"torch", "onnx", "keras", "h5py", "flax", "haiku", "equinox", "orbax", "matplotlib"}
+assert not extras & set(sys.modules), extras & set(sys.modules)
+assert all(jax.config.values[name] == value for name, value in before.items())
+jax.config.update("jax_num_cpu_devices", 2)  # refused once a backend has started
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_source_uses_no_private_jax_and_writes_no_derivative_rule_by_hand():
+    """Rule 10. The one custom rule hands each product to `jax.jvp`."""
+    sources = {p.name: p.read_text("utf-8") for p in PACKAGE.rglob("*.py")}
+    assert not [name for name, text in sources.items() if re.search(r"jax\._src|\.defvjp", text)]
+    assert [name for name, text in sources.items() if ".defjvp" in text] == ["backward.py"]
