@@ -34,6 +34,7 @@ plugins:
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 2
+            line_length: 88
             members_order: source
             merge_init_into_class: true
             separate_signature: true

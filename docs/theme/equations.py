@@ -9,6 +9,7 @@ def on_page_markdown(markdown, **_):
     def as_mathml(fence):
         # GitHub wants `aligned`, which the converter knows as `align*`.
         latex = fence[1].replace("{aligned}", "{align*}")
+        latex = latex.replace("'", "\N{PRIME}")  # as a superscript, it would be too small to see
         return f'<div class="equations">{convert(latex, display="block")}</div>'
 
     return re.sub(r"^```math\n(.*?)^```", as_mathml, markdown, flags=re.DOTALL | re.MULTILINE)

@@ -31,7 +31,7 @@ def plain_scan(step: Step, state: PyTree, xs: PyTree, settings: Settings) -> tup
     if jax.export.is_symbolic_dim(num_steps):
         # No chunk size suits every length, but a checkpoint on each step does.
         step = jax.checkpoint(step, prevent_cse=False)
-        return run(state, xs, num_steps)
+        return run(state, xs, settings.num_steps)
 
     size = min(checkpoint_every, num_steps)
     num_chunks, rest = divmod(num_steps, size)

@@ -25,7 +25,8 @@ def for_transposing(term: Term, weights: Values, target: strategy.Target) -> Par
         return Partial(lambda weight, operand: term(operand, weight), weights[term.weight])
 
     def weights_left(matrix: Array, operand: Array) -> Array:
-        # The barrier keeps XLA from folding the transposition back into the product.
+        # The barrier keeps XLA from folding the transposition back into the product. JAX can
+        # transpose it, although its documentation promises no derivative.
         columns = lax.optimization_barrier(jnp.moveaxis(operand, -1, 0))
         return _dot(term, columns, matrix, 0, 0)
 

@@ -48,7 +48,7 @@ def save(path: str | os.PathLike[str], model: Layer, params: PyTree) -> None:
         OSError: if the file cannot be written.
 
     Examples:
-        >>> import jaxrnn as rnn, tempfile
+        >>> import tempfile
         >>> model = rnn.GRU(8)
         >>> params = rnn.init(model, jax.random.key(0), jnp.ones((5, 3)))
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -98,7 +98,7 @@ def load(
         OSError: if the file cannot be read.
 
     Examples:
-        >>> import jaxrnn as rnn, tempfile
+        >>> import tempfile
         >>> def double(x):
         ...     return 2 * x
         >>> with tempfile.TemporaryDirectory() as folder:
