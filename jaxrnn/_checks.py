@@ -20,6 +20,10 @@ def as_array(value: Any, name: str) -> Any:
         return value
     if isinstance(value, bool | int | float | complex) and not isinstance(value, np.generic):
         return jnp.asarray(value)  # weakly typed
+    if np.ma.is_masked(value):
+        raise ValueError(
+            f"{name} has masked entries, which would be read: fill them, and give mask"
+        )
     traced = isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value)))
     try:
         array = jnp.asarray(value) if traced else np.asarray(value)
@@ -141,6 +145,9 @@ def conform(value: Any, template: PyTree, name: str) -> PyTree:
         if not isinstance(value, Mapping) or set(value) != set(template):
             raise ValueError(f"{name} must be {describe(template)}, but is {describe(value)}")
     elif isinstance(template, list | tuple):
+        fields = getattr(template, "_fields", ())
+        if isinstance(value, Mapping) and set(value) == set(fields):  # as a checkpoint restores it
+            value = [value[field] for field in fields]
         if not isinstance(value, list | tuple) or len(value) != len(template):
             raise ValueError(f"{name} must be {describe(template)}, but is {describe(value)}")
         value = type(template)(*value) if hasattr(template, "_fields") else type(template)(value)

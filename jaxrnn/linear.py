@@ -54,7 +54,7 @@ def linear_scan(
         b: `[T, *batch, ...]`.
         state: `[*batch, ...]`. By default it is `reset_state`, which is zero by default.
         batch_rank: as for `apply`. Batch-major `[B, T]` needs it, if there are no lengths or masks,
-            since the last axis is otherwise taken for features.
+            since it could also be one row of features.
         method: "sequential" is a `time_loop`. "parallel" is `lax.associative_scan`, which takes
             `log T` rounds and more memory; it multiplies the factors of many steps together, so it
             overflows if their product does. By default a CPU goes in sequence, and an accelerator
@@ -75,6 +75,10 @@ def linear_scan(
     check_count(batch_rank, "batch_rank", minimum=0, optional=True)
     if batch_rank is None:
         batch_rank = _layout.marked_batch_rank(marks, has_time=True)
+    if batch_rank is None and not time_major and b.ndim == 2:
+        raise ValueError(
+            f"b has shape {b.shape}, which could be [B, T] or [T, features]: give batch_rank=1 or 0"
+        )
     if batch_rank is None:
         batch_rank = 0 if time_major else max(b.ndim - 2, 0)
     if b.ndim == 0:

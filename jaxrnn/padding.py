@@ -1,24 +1,30 @@
 """From sequences of different lengths to one batch, and from lengths to a mask."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn import _layout
 from jaxrnn._checks import as_array, check_count, check_flag, describe, is_traced
-from jaxrnn._types import Array, ArrayLike
+from jaxrnn._types import Array, ArrayLike, PyTree
 
 
 def pad_sequences(
-    sequences: Iterable[ArrayLike], num_steps: int | None = None, *, time_major: bool = True
-) -> tuple[np.ndarray, np.ndarray]:
+    sequences: Iterable[ArrayLike | Mapping[str, ArrayLike]],
+    num_steps: int | None = None,
+    *,
+    time_major: bool = True,
+) -> tuple[PyTree, np.ndarray]:
     """Makes one batch of sequences: `xs[t, b] = sequences[b][t]`, and zero past each one's end.
 
-    It runs on the host, so call it outside `jit`.
+    It runs on the host, so call it outside `jit`. Series of single numbers give `[T, B]`, which is
+    right for token ids; floats then need a feature axis, `xs[..., None]`.
 
     Args:
-        sequences: B arrays or lists, each `[length, ...]` with the same other axes.
+        sequences: B arrays or lists, each `[length, ...]` with the same other axes. Or B dicts of
+            those, with one length in each, which make `xs` a dict.
         num_steps: T, by default the longest length. Fix it, so that every batch shares one
             compilation. A longer sequence raises: nothing is cut off.
         time_major: whether `xs` is `[T, B, ...]` or `[B, T, ...]`.
@@ -33,7 +39,29 @@ def pad_sequences(
     """
     check_flag(time_major, "time_major")
     check_count(num_steps, "num_steps", minimum=0, optional=True)
-    rows = _checked_rows(sequences)
+    given: list[Any] = list(sequences) if np.iterable(sequences) else []
+    if not given:
+        raise ValueError(f"sequences must hold at least one sequence, but is {describe(sequences)}")
+    if not isinstance(given[0], Mapping) or not given[0]:
+        return _padded(given, "", num_steps, time_major)
+
+    keys = list(given[0])
+    for b, row in enumerate(given):
+        if not isinstance(row, Mapping) or set(row) != set(keys):
+            raise ValueError(f"sequences[{b}] must have the keys {keys}, but is {describe(row)}")
+    parts = {k: _padded([row[k] for row in given], f"[{k!r}]", num_steps, time_major) for k in keys}
+    for b, row in enumerate(given):
+        if len({len(row[k]) for k in keys}) > 1:
+            found = {k: len(row[k]) for k in keys}
+            raise ValueError(f"sequences[{b}] must have one length, but has {found}")
+    return {k: xs for k, (xs, _) in parts.items()}, parts[keys[0]][1]
+
+
+def _padded(
+    sequences: list[Any], entry: str, num_steps: int | None, time_major: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    names = [f"sequences[{b}]{entry}" for b in range(len(sequences))]
+    rows = list(map(_as_sequence, sequences, names))
     lengths = np.array([len(row) for row in rows], np.int32)
     num_steps = int(lengths.max()) if num_steps is None else num_steps
     # An empty list has neither a dtype nor feature axes of its own.
@@ -45,26 +73,27 @@ def pad_sequences(
     for b, row in filled.items():
         if row.shape[1:] != features:
             raise ValueError(
-                f"sequences[{b}] must have steps of shape {features}, like sequences[{first}], "
+                f"{names[b]} must have steps of shape {features}, like {names[first]}, "
                 f"but has shape {row.shape}"
             )
         if len(row) > num_steps:
-            raise ValueError(f"num_steps is {num_steps}, but sequences[{b}] has {len(row)} steps")
+            raise ValueError(f"num_steps is {num_steps}, but {names[b]} has {len(row)} steps")
         xs[: len(row), b] = row
     return xs if time_major else xs.swapaxes(0, 1), lengths
 
 
-def _checked_rows(sequences: Iterable[ArrayLike]) -> list[np.ndarray]:
-    given = list(sequences) if np.iterable(sequences) else []
-    if not given:
-        raise ValueError(f"sequences must hold at least one sequence, but is {describe(sequences)}")
-    rows = [as_array(sequence, f"sequences[{b}]") for b, sequence in enumerate(given)]
-    for b, row in enumerate(rows):
-        if is_traced(row):
-            raise ValueError(f"sequences[{b}] is traced: call pad_sequences outside jit and grad")
-        if row.ndim == 0:
-            raise ValueError(f"sequences[{b}] must have a time axis, but is a scalar")
-    return list(map(np.asarray, rows))
+def _as_sequence(value: Any, name: str) -> np.ndarray:
+    if isinstance(value, tuple) and any(map(np.iterable, value)):
+        raise ValueError(
+            f"{name} is a tuple, which could hold steps or whole sequences, such as inputs and "
+            "labels: give a list of steps, or a dict of sequences"
+        )
+    array = as_array(value, name)
+    if is_traced(array):
+        raise ValueError(f"{name} is traced: call pad_sequences outside jit and grad")
+    if array.ndim == 0:
+        raise ValueError(f"{name} must have a time axis, but is a scalar")
+    return np.asarray(array)
 
 
 def sequence_mask(lengths: ArrayLike, num_steps: int, *, time_major: bool = True) -> Array:

@@ -142,3 +142,8 @@ def test_lists_are_accepted_wherever_arrays_are():
 def test_a_flag_for_the_time_axis_must_be_a_boolean(function, arguments, flag, value):
     with pytest.raises(ValueError, match=f"{flag} must be True or False"):
         function(*arguments, **{flag: value})
+
+
+def test_numpys_masked_entries_are_never_read():
+    with pytest.raises(ValueError, match="xs has masked entries"):
+        rnn.apply(rnn.Dropout(0.5), {}, np.ma.masked_equal([[1.0], [-999.0]], -999))

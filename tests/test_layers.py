@@ -182,3 +182,12 @@ def test_a_classifier_learns_in_one_jitted_step():
     for _ in range(60):
         params, opt_state = update(params, opt_state)
     assert loss(params) < 0.02
+
+
+@pytest.mark.parametrize("model", [rnn.LSTM(2), rnn.SLSTM(2)])
+def test_a_state_that_a_checkpoint_restored_as_a_dict_is_read_by_name(model):
+    xs = normal(3, 2, WIDTH)
+    params = random_params(model, xs)
+    state = random_state(model, params, xs)
+    restored = dict(sorted(state._asdict().items()))
+    assert_close(*(rnn.apply(model, params, xs, state=s) for s in (restored, state)))

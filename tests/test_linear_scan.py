@@ -132,3 +132,10 @@ def test_a_sharded_batch_that_is_long_enough_to_choose(way):
 def test_bad_arguments_raise(options, cause):
     with pytest.raises(ValueError, match=cause):
         rnn.linear_scan(**{"a": normal(T, B, H), "b": normal(T, B, H)} | options)
+
+
+def test_two_batch_major_axes_must_be_told_apart():
+    with pytest.raises(ValueError, match="give batch_rank"):
+        rnn.linear_scan(0.5, np.ones((2, 3)), time_major=False)
+    _, hs = rnn.linear_scan(0.5, np.ones((2, 3)), time_major=False, batch_rank=1)
+    assert hs.tolist() == [[1, 1.5, 1.75]] * 2

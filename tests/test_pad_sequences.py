@@ -46,6 +46,11 @@ def test_no_value_is_lost_to_a_dtype_and_an_empty_list_decides_none(sequences, e
         (([[[1], [2, 3]]],), r"sequences\[0\] must be a rectangular array"),
         (([np.ones((2, 3)), np.ones((2, 1))],), r"sequences\[1\] must have steps of shape \(3,\)"),
         (([[1], [1, 2, 3]], 2), r"num_steps is 2, but sequences\[1\] has 3 steps"),
+        (([([1, 2], [3, 4])],), "could hold steps or whole sequences"),
+        (([np.ma.masked_invalid([1, np.nan])],), r"sequences\[0\] has masked entries"),
+        (([{"a": [1]}, {"b": [1]}],), r"sequences\[1\] must have the keys \['a'\]"),
+        (([{"a": [1], "b": [1, 2]}],), r"sequences\[0\] must have one length"),
+        (([{"a": [1], "b": 0}],), r"sequences\[0\]\['b'\] must have a time axis"),
         (([[1]], 1.5), "num_steps must be an integer"),
     ],
 )
@@ -57,3 +62,19 @@ def test_bad_input_is_explained(arguments, cause):
 def test_a_traced_sequence_is_refused():
     with pytest.raises(ValueError, match="outside jit"):
         jax.jit(rnn.pad_sequences)([jnp.ones(2)])
+
+
+def test_dicts_of_sequences_make_named_inputs():
+    rows = [{"ids": (4, 5), "sound": [[0.5], [1.5]]}, {"sound": [[2.5]], "ids": [6]}]
+    xs, lengths = rnn.pad_sequences(rows, time_major=False)
+    assert lengths.tolist() == [2, 1]
+    assert jax.tree.map(np.ndarray.tolist, xs) == {
+        "ids": [[4, 5], [6, 0]],
+        "sound": [[[0.5], [1.5]], [[2.5], [0]]],
+    }
+
+
+def test_series_of_single_floats_are_told_to_add_an_axis():
+    xs, lengths = rnn.pad_sequences([[0.1, 0.2], [0.3], [0.4]])
+    with pytest.raises(ValueError, match=r"add an axis: xs\[..., None\]"):
+        rnn.apply(rnn.GRU(2), random_params(rnn.GRU(2), xs), xs, lengths=lengths)

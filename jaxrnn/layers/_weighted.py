@@ -49,16 +49,17 @@ class Weighted(Layer):
         if not hasattr(x, "shape"):
             raise ValueError(f"{label_of(self, ctx)} takes one array, but got {describe(x)}")
         if x.ndim <= len(ctx.batch_shape) or jnp.iscomplexobj(x):
+            hint = "" if jnp.iscomplexobj(x) else ". For one feature, add an axis: xs[..., None]"
             raise ValueError(
                 f"{label_of(self, ctx)} needs real features after batch axes {ctx.batch_shape}, "
-                f"but {input_shape(x, ctx)} and dtype {x.dtype}"
+                f"but {input_shape(x, ctx)} and dtype {x.dtype}{hint}"
             )
         return x.shape[-1]
 
     def init(self, key: Array, x: PyTree, ctx: Context) -> Params:
-        dtype = at_least_float32(ctx.dtype)  # half precision has no QR decomposition
+        dtype = at_least_float32(ctx.param_dtype)  # half precision has no QR decomposition
         return {
-            name: initializer(key_for(name, key), shape, dtype).astype(ctx.dtype)
+            name: initializer(key_for(name, key), shape, dtype).astype(ctx.param_dtype)
             for name, (shape, initializer) in self._params(self._num_inputs(x, ctx)).items()
         }
 

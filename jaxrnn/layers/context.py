@@ -27,7 +27,7 @@ class Context:
         reset_state: what this layer restarts from, or None for its `initial_state`.
         checkpoint_every: the caller's setting, for `time_loop`.
         unroll: the caller's setting, for `time_loop`.
-        dtype: the dtype that `init` was asked for.
+        param_dtype: in `init`, the dtype that was asked for. Elsewhere, look at the arrays.
 
     Examples:
         >>> rnn.Context(constants=1.0).child("enc").constants
@@ -42,7 +42,7 @@ class Context:
     reset_state: PyTree = None
     checkpoint_every: int | None = None
     unroll: int | None = None
-    dtype: DType = jnp.float32
+    param_dtype: DType = jnp.float32
     _reverse: bool = False  # set by Reverse for a Cell, whose loop can run backwards by itself
     # Inside a Reverse, the resets for turning round again. The first step's is not in `reset`.
     _reset_going_back: Array | None = None

@@ -234,8 +234,8 @@ class LRU(_Linear):
 
     def init(self, key: Array, x: PyTree, ctx: Context) -> Params:
         params = super().init(key, x, ctx)
-        nu = jnp.exp(params["nu_log"].astype(at_least_float32(ctx.dtype)))
-        return params | {"gamma_log": (jnp.log(-jnp.expm1(-2 * nu)) / 2).astype(ctx.dtype)}
+        nu = jnp.exp(params["nu_log"].astype(at_least_float32(ctx.param_dtype)))
+        return params | {"gamma_log": (jnp.log(-jnp.expm1(-2 * nu)) / 2).astype(ctx.param_dtype)}
 
     def initial_state(self, params: Params, x: Array, ctx: Context) -> Array:
         real = super().initial_state(params, x, ctx)

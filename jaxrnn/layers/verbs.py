@@ -57,7 +57,7 @@ def init(
 def _init(
     model: Layer, layout: Layout, dtype: DType, key: Array, xs: PyTree, constants: PyTree
 ) -> PyTree:
-    ctx = Context(constants=constants, dtype=dtype, _layout=layout)
+    ctx = Context(constants=constants, param_dtype=dtype, _layout=layout)
     params = jax.tree.map(jnp.asarray, model.init(key, blank_step(layout.to_time_major(xs)), ctx))
     return jax.tree.map(
         lambda p: p.astype(dtype) if jnp.isdtype(p.dtype, "real floating") else p, params
