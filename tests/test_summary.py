@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from support import KEY, MODELS, WIDTH, each, normal, random_params
@@ -67,6 +68,19 @@ def test_no_weights_are_allocated():
     found = rnn.summary(rnn.LSTM(10**6), XS, optimizer=optax.adam(0.1))
     assert found.num_params == 4 * 10**6 * (WIDTH + 10**6 + 1)
     assert "16.0 TB" in str(found)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("model", "xs"),
+    [
+        (rnn.GRU(4), np.ones((5, 2, 3))),
+        (rnn.Embedding(7, 4), [[1, 2], [3, 4], [5, 6]]),
+    ],
+    ids=["float64", "ints"],
+)
+def test_numpy_and_lists_are_described_as_jax_would_take_them(model, xs):
+    assert rnn.summary(model, xs).inputs.dtype == jnp.asarray(xs).dtype
 
 
 def test_memory_figures_come_from_xla():

@@ -139,4 +139,9 @@ def _bytes(tree: PyTree) -> int:
 
 
 def _described(tree: PyTree, name: str) -> PyTree:
-    return _shapes(as_arrays(tree, name, keep=(jax.Array, jax.ShapeDtypeStruct)))
+    def as_jax_takes_it(leaf: Any) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+        return jax.ShapeDtypeStruct(leaf.shape, dtype)
+
+    arrays = as_arrays(tree, name, keep=(jax.Array, jax.ShapeDtypeStruct))
+    return jax.tree.map(as_jax_takes_it, arrays)
