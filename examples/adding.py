@@ -63,7 +63,7 @@ def train(name, test, num_updates, seed):
         return optax.apply_updates(params, updates), opt_state
 
     rng, opt_state, curve = np.random.default_rng([seed, 1]), optimizer.init(params), {}
-    for number in trange(1, num_updates + 1, desc=name, leave=False):
+    for number in trange(1, num_updates + 1, desc=name, leave=False, disable=None):
         params, opt_state = update(params, opt_state, problems(rng, len(test[0]), BATCH))
         if number % EVERY == 0 or number == num_updates:
             curve[number] = float(error(params, model, *test))

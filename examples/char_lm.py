@@ -73,7 +73,8 @@ def train(model, ids, num_updates, key):
     params = rnn.init(model, key, streams[:CHUNK])
     opt_state, blank = optimizer.init(params), rnn.initial_state(model, params, streams[0])
     starts = itertools.cycle(range(0, len(streams) - CHUNK, CHUNK))
-    for _, start in zip(progress := trange(num_updates, desc="training"), starts, strict=False):
+    progress = trange(num_updates, desc="training", disable=None)  # only on a terminal
+    for _, start in zip(progress, starts, strict=False):
         if start == 0:  # otherwise each chunk goes on from the state that the last one left
             state = blank
         chunk = streams[start : start + CHUNK + 1]
