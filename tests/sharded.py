@@ -43,13 +43,16 @@ def inside_shard_map(transform, loss, arguments):
     return jax.jit(mapped(transform(lambda *a: jax.lax.psum(loss(*a), "rows"))))(*arguments)
 
 
-WAYS = {way.__name__: way for way in (automatic, explicit, around_shard_map, inside_shard_map)}
+WAYS = automatic, explicit, around_shard_map, inside_shard_map
+TYPED_WAYS = explicit, inside_shard_map  # where an array's type says how it is spread
 
 
 def total(tree):
     return sum(jnp.sin(leaf).real.sum() for leaf in jax.tree.leaves(tree))
 
 
-def check(way, loss, params, xs, transform=jax.value_and_grad):
+def check(ways, loss, params, xs, transform=jax.value_and_grad):
+    """Compares each of `ways` with one device, whose program is compiled once for them all."""
     arguments = params, xs, LENGTHS, RESET
-    assert_close(way(transform, loss, arguments), jax.jit(transform(loss))(*arguments))
+    found = {way.__name__: way(transform, loss, arguments) for way in ways}
+    assert_close(found, dict.fromkeys(found, jax.jit(transform(loss))(*arguments)))

@@ -4,12 +4,11 @@ import jax
 import numpy as np
 import pytest
 from reference import numpy_apply
-from sharded import WAYS, B, T, check, total
+from sharded import TYPED_WAYS, B, T, check, total
 from support import (
     KEY,
     assert_close,
     assert_zero,
-    each,
     normal,
     random_params,
     randomized,
@@ -131,16 +130,15 @@ def test_branches_of_two_dtypes_are_promoted():
     assert rnn.apply(model, params, xs, constants={"on": False})[1].dtype == "float32"
 
 
-@each("way", {name: WAYS[name] for name in ("explicit", "inside_shard_map")})
 @pytest.mark.parametrize("by_row", [False, True])
-def test_a_sharded_batch(way, by_row):
+def test_a_sharded_batch(by_row):
     model, xs = (BY_ROW, (TAKEN, XS)) if by_row else (BY_CONSTANT, XS)
 
     def loss(params, xs, lengths, reset):
         marks = {"lengths": lengths, "reset": reset}
         return total(rnn.apply(model, params, xs, constants={"on": True}, **marks))
 
-    check(way, loss, random_params(model, xs), xs)
+    check(TYPED_WAYS, loss, random_params(model, xs), xs)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from reference import plain_apply
+from sharded import WAYS, check, total
 from support import (
     KEY,
     TRANSFORMS,
@@ -15,7 +16,6 @@ from support import (
     random_state,
     with_gradient,
 )
-from test_sharding import WAYS, check, total
 
 import jaxrnn as rnn
 from jaxrnn._loop import strategy
@@ -129,13 +129,12 @@ def test_repeats_under_every_transform(patch, transform):
     assert_close(jax.jit(transform(ours))(*arguments), jax.jit(transform(plain))(*arguments))
 
 
-@each("way", WAYS)
-def test_repeats_on_several_devices(way):
+def test_repeats_on_several_devices():
     def loss(params, xs, lengths, reset):
         return total(rnn.apply(DEEP, params, xs, lengths=lengths, reset=reset))
 
     xs = normal(5, 8, 3)
-    check(way, loss, random_params(DEEP, xs), xs)
+    check(WAYS, loss, random_params(DEEP, xs), xs)
 
 
 def test_repeats_draw_the_masks_that_separate_layers_would(patch):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from sharded import WAYS, check, total
+from sharded import TYPED_WAYS, check, total
 from support import TRANSFORMS, assert_close, assert_finite, each, normal, score, with_gradient
 
 import jaxrnn as rnn
@@ -110,12 +110,11 @@ def test_a_cell_long_enough_to_choose_under_transforms(transform):
     assert_close(run(None), run("sequential"))
 
 
-@each("way", {name: WAYS[name] for name in ("explicit", "inside_shard_map")})
-def test_a_sharded_batch_that_is_long_enough_to_choose(way):
+def test_a_sharded_batch_that_is_long_enough_to_choose():
     def loss(w, xs, lengths, _):
         return total(rnn.linear_scan(w, jnp.tile(xs, (7, 1, 1)), lengths=7 * lengths, reverse=True))
 
-    check(way, loss, normal(H) / 3, normal(5, 8, H))
+    check(TYPED_WAYS, loss, normal(H) / 3, normal(5, 8, H))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from sharded import LENGTHS, WAYS, B, T, check, total
+from sharded import LENGTHS, TYPED_WAYS, B, T, check, explicit, total
 from support import assert_close, each, normal, score, with_gradient
 
 import jaxrnn as rnn
@@ -109,8 +109,7 @@ def test_values_and_gradients(case):
         assert_close((gradient * step).sum() * 1e6, change * 1e6, 1e-6)
 
 
-@each("way", {name: WAYS[name] for name in ("explicit", "inside_shard_map")})
-def test_every_node_on_a_sharded_batch(way):
+def test_every_node_on_a_sharded_batch():
     def loss(scale, sources, lengths, _):
         def scaled(source):
             return source * scale if source.dtype == float else source
@@ -121,14 +120,14 @@ def test_every_node_on_a_sharded_batch(way):
             [rnn.apply(n, {}, x, lengths=lengths) for n, x in zip(nodes, inputs, strict=True)]
         )
 
-    check(way, loss, np.float64(0.7), [sources for _, sources, _ in CASES.values()])
+    check(TYPED_WAYS, loss, np.float64(0.7), [sources for _, sources, _ in CASES.values()])
 
 
 def test_a_source_that_is_not_sharded_joins_one_that_is():
     def loss(scale, xs, *_):
         return total(rnn.apply(graph.Add(), {}, (scale * xs, normal(T, B, 1))))
 
-    check(WAYS["explicit"], loss, np.float64(0.7), floats(2))
+    check([explicit], loss, np.float64(0.7), floats(2))
 
 
 @pytest.mark.parametrize("index", [-1, 3, 2**32])

@@ -27,25 +27,23 @@ CHOSEN = {
 }
 
 
-@each("way", WAYS)
 @each("model", CHOSEN)
-def test_layers_with_default_states(way, model):
+def test_layers_with_default_states(model):
     def loss(params, xs, lengths, reset):
         return total(rnn.apply(model, params, xs, lengths=lengths, reset=reset))
 
     xs = normal(T, B, WIDTH)
-    check(way, loss, random_params(model, xs), xs)
+    check(WAYS, loss, random_params(model, xs), xs)
 
 
-@each("way", WAYS)
-def test_classifier_on_tokens_with_checkpoints(way):
+def test_classifier_on_tokens_with_checkpoints():
     model = rnn.Stack([rnn.Embedding(7, 3), rnn.Bidirectional(rnn.LSTM(2)), rnn.Dense(2)])
 
     def loss(params, ids, lengths, _):
         return total(rnn.last_output(model, params, ids, lengths=lengths, checkpoint_every=2))
 
     ids = np.arange(T * B).reshape(T, B) % 7
-    check(way, loss, random_params(model, ids), ids)
+    check(WAYS, loss, random_params(model, ids), ids)
 
 
 def second_derivative(loss):
@@ -64,12 +62,11 @@ def mean_of_ensemble(loss):
     return jax.grad(lambda w, *rest: jax.vmap(lambda w: loss(w, *rest))(jnp.stack([w, -w])).mean())
 
 
-@each("way", WAYS)
 @pytest.mark.parametrize(
     "transform", [jax.value_and_grad, second_derivative, forward_mode, ensemble, mean_of_ensemble]
 )
 @pytest.mark.parametrize("marked", [False, True], ids=["bare", "marked"])
-def test_time_loop_from_plain_zeros(way, transform, marked):
+def test_time_loop_from_plain_zeros(transform, marked):
     def loss(w, xs, lengths, reset):
         def step(h, x):
             return jnp.tanh(h @ w + x @ w.T), h
@@ -77,18 +74,17 @@ def test_time_loop_from_plain_zeros(way, transform, marked):
         marks = {"lengths": lengths, "reset": reset, "reverse": True} if marked else {}
         return total(rnn.time_loop(step, jnp.zeros(xs.shape[1:]), xs, **marks))
 
-    check(way, loss, normal(WIDTH, WIDTH), normal(T, B, WIDTH), transform)
+    check(WAYS, loss, normal(WIDTH, WIDTH), normal(T, B, WIDTH), transform)
 
 
-@each("way", {"automatic": automatic, "explicit": explicit})
-def test_random_layers_and_lengths_that_are_not_sharded(way):
+def test_random_layers_and_lengths_that_are_not_sharded():
     model = rnn.Stack([rnn.Dropout(0.3), rnn.Zoneout(rnn.LSTM(3, recurrent_dropout=0.3), 0.3)])
 
     def loss(params, xs, *_):
         return total(rnn.apply(model, params, xs, lengths=LENGTHS, key=KEY))
 
     xs = normal(T, B, WIDTH)
-    check(way, loss, random_params(model, xs), xs)
+    check([automatic, explicit], loss, random_params(model, xs), xs)
 
 
 def test_weight_gradients_are_reduced_outside_the_loop():

@@ -42,7 +42,7 @@ CHOICES = {
 }
 
 
-@pytest.fixture(params=CHOICES)
+@pytest.fixture
 def forced(request, monkeypatch):
     choices = dict(CHOICES[request.param])
     batch = choices.pop("batch", 3)
@@ -52,21 +52,32 @@ def forced(request, monkeypatch):
 
 
 @functools.cache
-def expected(transform, batch):
+def plain_transformed(transform, batch):
     _, plain, arguments = comparable(in_blocks, batch=batch)
     return jax.jit(transform(plain))(*arguments)
 
 
+@functools.cache
+def plain_with_gradient(step, batch):
+    _, plain, arguments = comparable(step, batch=batch, reverse=True)
+    return with_gradient(plain, *arguments)
+
+
+# The choices vary fastest, so that the tests which share a reference go to one process.
+@pytest.mark.parametrize("forced", CHOICES, indirect=True)
 @each("transform", TRANSFORMS)
 def test_under_every_transform(forced, transform):
     ours, _, arguments = forced(in_blocks)
-    assert_close(jax.jit(transform(ours))(*arguments), expected(transform, **forced.keywords))
+    expected = plain_transformed(transform, **forced.keywords)
+    assert_close(jax.jit(transform(ours))(*arguments), expected)
 
 
+@pytest.mark.parametrize("forced", [name for name in CHOICES if CHOICES[name]], indirect=True)
 @each("step", STEPS)
 def test_on_every_step(forced, step):
-    ours, plain, arguments = forced(step, reverse=True)
-    assert_close(with_gradient(ours, *arguments), with_gradient(plain, *arguments))
+    """The default choices meet these steps in test_time_loop.py."""
+    ours, _, arguments = forced(step, reverse=True)
+    assert_close(with_gradient(ours, *arguments), plain_with_gradient(step, **forced.keywords))
 
 
 @pytest.mark.skipif(jaxlib.__version__ != "0.10.2", reason="XLA marks loops itself")
