@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-_EXTRAS = {"h5py": "keras", "matplotlib": "plot"}
+_EXTRAS = {"h5py": "keras", "llvmlite": "kernel", "matplotlib": "plot"}
 
 
 def require(module: str) -> Any:

@@ -14,6 +14,7 @@ Array: TypeAlias = jax.Array
 ArrayLike: TypeAlias = chex.Numeric | Sequence[Any]
 ArrayType: TypeAlias = Any  # what jax.typeof returns
 DType: TypeAlias = Any
+Flat: TypeAlias = Callable[..., Sequence[Array]]  # a function from arrays to a list of arrays
 PyTree: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 
@@ -82,3 +83,13 @@ def distribute_like(array: Array, target: ArrayType) -> Array:
     if any(target.sharding.spec) and jax.typeof(array).sharding.spec != target.sharding.spec:
         array = jax.sharding.reshard(array, target.sharding)
     return array
+
+
+def varying(function: Flat, arguments: Sequence[Array], positions: Sequence[int]) -> Flat:
+    """`function` of the arguments at `positions`, with the others held at their values."""
+
+    def of_positions(*values: Array) -> Sequence[Array]:
+        replaced = dict(zip(positions, values, strict=True))
+        return function(*(replaced.get(i, argument) for i, argument in enumerate(arguments)))
+
+    return of_positions

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxrnn import _layout
 from jaxrnn._checks import as_array, check_count, check_flag, check_shape
+from jaxrnn._loop import Options
 from jaxrnn._masks import choose, flip_time, resets_going_back, zero_unless
 from jaxrnn._types import (
     Array,
@@ -119,7 +120,7 @@ def _linear_scan(
     mask, reset = layout.mask_and_reset(marks)
     if reverse and reset is not None:
         reset = resets_going_back(reset, mask)
-    options: dict[str, Any] = {"mask": mask, "reset": reset, "reverse": reverse}
+    order: dict[str, Any] = {"mask": mask, "reset": reset, "reverse": reverse}
 
     def step(h: Array, x: list[Array], _: None) -> tuple[Array, Array]:
         h = (jnp.broadcast_to(a, h.shape) if is_shared else x[1]) * h + x[0]
@@ -127,13 +128,15 @@ def _linear_scan(
 
     def in_sequence(state: Array) -> tuple[Array, Array]:
         xs = [b] if is_shared else [b, a]
-        return run_steps(step, state, xs, num_steps=b.shape[0], reset_state=restart, **options)
+        return run_steps(
+            step, state, xs, num_steps=b.shape[0], reset_state=restart, options=Options(), **order
+        )
 
     state, hs = by_method(
         method,
         b.shape,
         in_sequence,
-        lambda state: in_parallel(a, b, state, restart, **options),
+        lambda state: in_parallel(a, b, state, restart, **order),
         states.get("state", restart).astype(wide),
     )
     return state, layout.from_time_major(hs.astype(dtype))

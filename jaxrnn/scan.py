@@ -11,12 +11,12 @@ from jaxrnn import _layout, _loop
 from jaxrnn._checks import (
     as_arrays,
     check_batch_axes,
-    check_count,
     check_flag,
     conform,
     describe,
     name_at,
 )
+from jaxrnn._loop import BackendName, Options
 from jaxrnn._masks import choose, resets_going_back, zero_unless
 from jaxrnn._shapes import checked_arrays
 from jaxrnn._types import Array, ArrayLike, PyTree, at_least_float32, can_adopt
@@ -37,6 +37,7 @@ def time_loop(
     time_major: bool = True,
     checkpoint_every: int | None = None,
     unroll: int | None = None,
+    backend: BackendName = None,
 ) -> tuple[PyTree, PyTree]:
     """`lax.scan` for recurrent networks: with padding, resets and a faster gradient.
 
@@ -66,6 +67,9 @@ def time_loop(
         checkpoint_every: keep only every so many states for the gradient, and compute the rest
             again. It costs one more forward pass, and need not divide T.
         unroll: steps per iteration of the compiled loop. It seldom helps on a CPU.
+        backend: "kernel" is machine code for a CPU, generated from `step`; if it cannot take the
+            step, the error says why. "xla" takes every step. None picks the faster. They differ
+            only in rounding.
 
     Returns:
         The final state, and the outputs `ys`, a pytree of arrays `[T, *batch, ...]`.
@@ -107,8 +111,7 @@ def time_loop(
         reset=reset,
         reset_state=reset_state,
         reverse=reverse,
-        checkpoint_every=checkpoint_every,
-        unroll=unroll,
+        options=Options(checkpoint_every, unroll, backend),
     )
     for path, y in jax.tree.leaves_with_path(ys):
         if not time_major and y.ndim <= batch_rank:
@@ -130,16 +133,13 @@ def run_steps(
     reset: Array | None,
     reset_state: PyTree,
     reverse: bool = False,
-    checkpoint_every: int | None = None,
-    unroll: int | None = None,
+    options: Options,
     name: str = "step",
 ) -> tuple[PyTree, PyTree]:
     """`time_loop` on checked, time-major arguments. `reset` marks restarts in the order of the run.
 
     `step` also gets its slice of `unmasked`, which needs no batch axes.
     """
-    check_count(checkpoint_every, "checkpoint_every", optional=True)
-    check_count(unroll, "unroll", optional=True)
     if reset is not None and reset_state is None:
         reset_state = jax.tree.map(jnp.zeros_like, state)
 
@@ -155,7 +155,7 @@ def run_steps(
         check_batch_axes(y, is_real.shape, f"{name}: y")
         return choose(is_real, state, _cast(held, state)), zero_unless(is_real, y)
 
-    settings = _loop.Settings(num_steps, reverse, checkpoint_every, unroll, masked=mask is not None)
+    settings = _loop.Settings(num_steps, reverse, mask is not None, options, name)
     return _loop.scan(guarded_step, state, (mask, reset, xs, unmasked), settings)
 
 

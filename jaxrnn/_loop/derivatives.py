@@ -17,13 +17,12 @@ from typing import Any
 import jax
 from jax.interpreters import ad, batching
 
-from jaxrnn._loop.backward import run_backward
-from jaxrnn._loop.forward import run_forward
+from jaxrnn._loop.backend import Target
 from jaxrnn._loop.loop import Loop
-from jaxrnn._loop.lowering import Flat, late_primitive
+from jaxrnn._loop.lowering import late_primitive
+from jaxrnn._loop.passes import run_backward, run_forward
 from jaxrnn._loop.program import bind
-from jaxrnn._loop.strategy import Target
-from jaxrnn._types import Array, ArrayType, is_inexact, zeros_of
+from jaxrnn._types import Array, ArrayType, Flat, is_inexact, varying, zeros_of
 
 
 def loop_jvp(
@@ -31,13 +30,13 @@ def loop_jvp(
 ) -> Any:
     given = _nonzero(tangents)
     active = loop.reached_by(loop.program.inputs[i] for i in given)
-    loop = loop.for_gradient(active)
+    tuned = loop.for_gradient(active)
     moved = [i for i, slot in enumerate(loop.program.state + loop.program.y) if slot in active]
-    linear = _Linear(loop, tuple(given), tuple(moved))
+    linear = _Linear(loop, tuned, tuple(given), tuple(moved))
 
-    fast = functools.partial(run_forward, loop=loop, record=True)
+    fast = functools.partial(run_forward, loop=tuned, record=True)
     results = pass_p.bind(
-        *primals, fast=fast, plain=linear.values, types=(*types, *loop.tape.values())
+        *primals, fast=fast, plain=linear.values, types=(*types, *tuned.tape.values())
     )
     results, tape = results[: len(types)], results[len(types) :]
     moved_types = tuple(types[i].to_tangent_aval() for i in moved)
@@ -51,7 +50,7 @@ def loop_transpose(
     """For a loop that is itself linear, as in `jax.linear_transpose`."""
     linear = [i for i, argument in enumerate(arguments) if ad.is_undefined_primal(argument)]
     examples = [zeros_of(arguments[i].aval) for i in linear]
-    function: Any = _varying(loop.plain, arguments, linear)
+    function: Any = varying(loop.plain, arguments, linear)
     _, pull = jax.vjp(function, *examples)
     pulled = pull(list(map(ad.instantiate_zeros, cotangents)))
     found = dict(zip(linear, pulled, strict=True))
@@ -63,23 +62,24 @@ class _Linear:
     """The loop's linear part, or its transpose: functions of `(*primals, *tape, *derivatives)`."""
 
     loop: Loop
+    tuned: Loop  # the same, for the tuned passes
     perturbed: tuple[int, ...]  # the loop's arguments that have a derivative
     moved: tuple[int, ...]  # the results that have one
 
     def split(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         num_primals = len(self.loop.program.inputs)
-        num_known = num_primals + len(self.loop.tape)
+        num_known = num_primals + len(self.tuned.tape)
         flat = list(arguments)
         return flat[:num_primals], flat[num_primals:num_known], flat[num_known:]
 
     def _plain_part(self, primals: list[Array]) -> tuple[Flat, list[Array]]:
-        varied = _varying(self.loop.plain, primals, self.perturbed)
+        varied = varying(self.loop.plain, primals, self.perturbed)
         inputs = [primals[i] for i in self.perturbed]
         return lambda *xs: [y for i, y in enumerate(varied(*xs)) if i in self.moved], inputs
 
     def values(self, *primals: Array) -> list[Array]:
         """The loop's results as its derivative computes them: by the custom rules in its step."""
-        function: Any = _varying(self.loop.plain, primals, self.perturbed)
+        function: Any = varying(self.loop.plain, primals, self.perturbed)
         return jax.vjp(function, *(primals[i] for i in self.perturbed))[0]
 
     def push(self, *arguments: Array) -> list[Array]:
@@ -91,12 +91,12 @@ class _Linear:
         function, inputs = self._plain_part(primals)
         return list(jax.vjp(function, *inputs)[1](cotangents))
 
-    def tuned_pull(self, target: Target, *arguments: Array) -> list[Array]:
+    def tuned_pull(self, target: Target, *arguments: Array, **_: Any) -> list[Array]:
         primals, tape, cotangents = self.split(arguments)
         perturbed = [self.loop.program.inputs[i] for i in self.perturbed]
         d_results = dict(zip(self.moved, cotangents, strict=True))
         return run_backward(
-            self.loop, target, perturbed, primals, bind(self.loop.tape, tape), d_results
+            self.tuned, target, perturbed, primals, bind(self.tuned.tape, tape), d_results
         )
 
 
@@ -127,7 +127,7 @@ def _tangent_transpose(
 
 
 tangent_p = late_primitive(
-    "time_loop_tangent", lambda _, *arguments, linear: linear.push(*arguments)
+    "time_loop_tangent", lambda _, *arguments, linear, unused: linear.push(*arguments)
 )
 batching.primitive_batchers[tangent_p] = _tangent_batch
 ad.primitive_jvps[tangent_p] = _tangent_jvp
@@ -135,9 +135,11 @@ ad.primitive_transposes[tangent_p] = _tangent_transpose
 
 
 def _pass_batch(arguments: Any, axes: Any, *, fast: Flat, plain: Flat, types: Any, **_: Any) -> Any:
-    def mapped(target: Target, *arguments: Array) -> Sequence[Array]:
-        target = dataclasses.replace(target, vmapped=True)
-        return jax.vmap(functools.partial(fast, target), tuple(axes))(*arguments)
+    size = next(a.shape[axis] for a, axis in zip(arguments, axes, strict=True) if axis is not None)
+
+    def mapped(target: Target, *arguments: Array, unused: Any) -> Sequence[Array]:
+        target = dataclasses.replace(target, members=target.members * size)
+        return jax.vmap(functools.partial(fast, target, unused=unused), tuple(axes))(*arguments)
 
     blank = jax.vmap(lambda *_: [zeros_of(t) for t in types], tuple(axes))
     types = tuple(jax.make_jaxpr(blank)(*arguments).out_avals)
@@ -153,24 +155,15 @@ def _pass_jvp(primals: Any, tangents: Any, *, fast: Flat, plain: Flat, types: An
 
 
 pass_p = late_primitive(
-    "time_loop_pass", lambda target, *arguments, fast, plain: fast(target, *arguments)
+    "time_loop_pass",
+    lambda target, *arguments, fast, plain, unused: fast(target, *arguments, unused=unused),
 )
 batching.primitive_batchers[pass_p] = _pass_batch
 ad.primitive_jvps[pass_p] = _pass_jvp
 
 
-def _varying(function: Flat, arguments: Sequence[Array], positions: Sequence[int]) -> Flat:
-    """`function` of the arguments at `positions`, with the others held at their values."""
-
-    def of_positions(*values: Array) -> Sequence[Array]:
-        replaced = dict(zip(positions, values, strict=True))
-        return function(*(replaced.get(i, argument) for i, argument in enumerate(arguments)))
-
-    return of_positions
-
-
 def _jvp(function: Flat, primals: Sequence[Array], tangents: dict[int, Array]) -> Any:
-    varied = _varying(function, primals, list(tangents))
+    varied = varying(function, primals, list(tangents))
     return jax.jvp(varied, [primals[i] for i in tangents], list(tangents.values()))
 
 

@@ -9,13 +9,16 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import ad, batching
 
+from jaxrnn._loop import kernel
 from jaxrnn._loop.carry import Step, trace_step
+from jaxrnn._loop.custom_rules import equations_in
 from jaxrnn._loop.derivatives import loop_jvp, loop_transpose
-from jaxrnn._loop.forward import run_forward
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.lowering import late_primitive
-from jaxrnn._loop.plain import Settings, plain_scan
-from jaxrnn._loop.program import equations_in, to_program
+from jaxrnn._loop.options import Options, Settings
+from jaxrnn._loop.passes import refused, run_forward
+from jaxrnn._loop.plain import plain_scan
+from jaxrnn._loop.program import to_program
 from jaxrnn._types import Array, PyTree, blank_step, over_time, zeros_of
 
 
@@ -23,7 +26,7 @@ def scan(step: Step, state: PyTree, xs: PyTree, settings: Settings) -> tuple[PyT
     """`lax.scan`, tuned."""
     if jax.config.values["jax_disable_jit"] and settings.num_steps != 0:
         # Someone wants to see the step's values, so nothing may trace it.
-        return plain_scan(step, state, xs, settings._replace(checkpoint_every=None))
+        return plain_scan(step, state, xs, settings._replace(options=Options()))
 
     jaxpr, state, result_tree = trace_step(step, state, blank_step(xs))
     xs = jax.tree.leaves(xs)
@@ -34,7 +37,7 @@ def scan(step: Step, state: PyTree, xs: PyTree, settings: Settings) -> tuple[PyT
 
     if settings.num_steps == 0:
         ys = [zeros_of(over_time(y_type, 0)) for y_type in jaxpr.out_avals[len(state) :]]
-    elif settings.num_steps == 1:
+    elif settings.num_steps == 1 and settings.options.backend != "kernel":
         state, y = traced_step(state, [x[0] for x in xs])
         ys = [jnp.expand_dims(leaf, 0) for leaf in y]
     elif tuned := _tuned_form(jaxpr, state, xs, settings):
@@ -51,11 +54,19 @@ def _tuned_form(
 ) -> tuple[Loop, list[Array]] | None:
     """The loop and its weights, unless rearranging it could change its results."""
     sizes = [size for array in (*state, *xs, *jaxpr.consts) for size in jax.typeof(array).shape]
-    if jaxpr.effects or any(map(jax.export.is_symbolic_dim, [settings.num_steps, *sizes])):
-        return None  # effects must happen once and in order, and a strategy needs sizes
-    program, weights = to_program(jaxpr, len(state))
-    equations = (inner for op in program.ops if op.eqn for inner in equations_in(op.eqn))
-    return (Loop(program, settings), weights) if all(map(_maps_over_time, equations)) else None
+    if any(map(jax.export.is_symbolic_dim, [settings.num_steps, *sizes])):
+        return None  # a back end needs sizes
+    equations = [inner for eqn in jaxpr.eqns for inner in equations_in(eqn)]
+    if jaxpr.effects:  # they must happen once and in order
+        obstacles = [eqn for eqn in equations if eqn.effects]
+    else:
+        program, weights = to_program(jaxpr, len(state))
+        equations = [inner for op in program.ops if op.eqn for inner in equations_in(op.eqn)]
+        if not (obstacles := [eqn for eqn in equations if not _maps_over_time(eqn)]):
+            return Loop(program, settings), weights
+    if settings.options.backend == "kernel":
+        raise refused(settings.name, f"{obstacles[-1].primitive} must run step by step, in order")
+    return None
 
 
 def _maps_over_time(eqn: JaxprEqn) -> bool:
@@ -75,10 +86,15 @@ def _loop_batch(
     """Maps the step, so that a mapped batch gets the same products as one written out."""
     weights, state, xs = loop.split(arguments)
     weight_axes, state_axes, xs_axes = loop.split(axes)
+
+    def mapped(arrays: PyTree, own_axes: PyTree, to_axis: int) -> PyTree:
+        return jax.vmap(lambda a, _: a, (own_axes, list(axes)), to_axis)(arrays, list(arguments))
+
+    state = mapped(state, state_axes, 0)  # whatever is mapped reaches it sooner or later
+    if kernel.is_expected(loop):  # which needs each row to have its own inputs and mask
+        xs, xs_axes = mapped(xs, xs_axes, 1), dict.fromkeys(xs, 1)
     xs = {s: x if xs_axes[s] is None else jnp.moveaxis(x, xs_axes[s], 1) for s, x in xs.items()}
     x_axes = {slot: None if axis is None else 0 for slot, axis in xs_axes.items()}
-    # Whatever is mapped reaches the state sooner or later.
-    state = jax.vmap(lambda state, _: state, (state_axes, list(axes)))(state, list(arguments))
     step = functools.partial(jax.vmap(loop.step, (weight_axes, 0, x_axes)), weights)
     state, ys = scan(step, state, xs, loop.settings)
     return [*state.values(), *ys], [0] * len(state) + [1] * len(ys)

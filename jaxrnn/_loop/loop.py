@@ -8,10 +8,14 @@ from typing import Any
 import jax
 from jax.interpreters import partial_eval
 
-from jaxrnn._loop.plain import Settings, plain_scan
-from jaxrnn._loop.program import Program, Slot, Values, bind, evaluate
+from jaxrnn._loop.custom_rules import has_rule, valued_by_rule
+from jaxrnn._loop.options import Settings
+from jaxrnn._loop.plain import plain_scan
+from jaxrnn._loop.program import Op, Program, Slot, Values, bind, evaluate
 from jaxrnn._loop.sites import Site, find_sites
 from jaxrnn._types import Array, ArrayType, is_inexact, over_time, zeros_of
+
+_NO_DERIVATIVE = {"stop_gradient", "sign", "floor", "ceil", "round"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -41,12 +45,21 @@ class Loop:
         return state + [site.result for site in self.sites]
 
     @property
+    def chunk_size(self) -> int | None:
+        """The steps from one checkpoint to the next."""
+        every = self.settings.options.checkpoint_every
+        return every and min(every, self.settings.num_steps)
+
+    @property
     def tape(self) -> dict[Slot, ArrayType]:
         """What the forward pass hands to the backward pass."""
-        if self.settings.checkpoint_every is None:
+        if self.chunk_size is None:
             return {slot: over_time(slot.type, self.settings.num_steps) for slot in self.recorded}
-        num_checkpoints = -(-self.settings.num_steps // self.settings.checkpoint_every)
+        num_checkpoints = -(-self.settings.num_steps // self.chunk_size)
         return {slot: over_time(slot.type, num_checkpoints) for slot in self.program.state}
+
+    def part(self, num_steps: int) -> "Loop":
+        return dataclasses.replace(self, settings=self.settings._replace(num_steps=num_steps))
 
     def split(self, arguments: Sequence[Any]) -> tuple[dict[Slot, Any], ...]:
         """The weights, the state and the inputs, or anything that there is one of for each."""
@@ -78,18 +91,18 @@ class Loop:
     def _links(self) -> list[tuple[Sequence[Slot], Sequence[Slot]]]:
         """Where a derivative can go: through each operation, and on to the next step."""
         program = self.program
-        ops = [
-            op for op in program.ops if not (op.primitive and op.primitive.name == "stop_gradient")
-        ]
+        ops = [op for op in program.ops if op.name not in _NO_DERIVATIVE]
         carried = zip(program.new_state, program.state, strict=True)
         return [*((op.inputs, op.outputs) for op in ops), *(([new], [old]) for new, old in carried)]
 
     def for_gradient(self, active: set[Slot]) -> "Loop":
-        """Notes the state that no derivative reads, such as a buffer that each step writes to.
+        """The loop as its first derivative sees it, where the step's custom rules give the values.
 
+        It notes the state that no derivative reads, such as a buffer that each step writes to.
         Keeping a copy of such a buffer for every step would take memory in the square of T.
         """
-        program = self.program
+        ops = [_as_differentiated(op, active) for op in self.program.ops]
+        program = dataclasses.replace(self.program, ops=ops)
         outputs = [slot for slot in program.outputs if slot in active]
 
         def pull_back(state: Values, others: Values) -> Any:
@@ -104,7 +117,14 @@ class Loop:
         unread = (
             slot for slot, read in zip(sorted(program.state), is_read, strict=False) if not read
         )
-        return dataclasses.replace(self, unread_state=frozenset(unread))
+        return Loop(program, self.settings, frozenset(unread))
+
+
+def _as_differentiated(op: Op, active: set[Slot]) -> Op:
+    moved = [i for i, slot in enumerate(op.inputs) if slot in active]
+    if moved and op.eqn and has_rule(op.eqn):
+        return dataclasses.replace(op, run=valued_by_rule(op.run, moved))
+    return op
 
 
 def _closure(

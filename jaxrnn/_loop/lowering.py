@@ -1,38 +1,37 @@
 """Makes primitives whose code is built only when the platform is known."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+import math
+from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir, partial_eval
 
-from jaxrnn._loop.strategy import Target, has_one_cpu_device
-from jaxrnn._types import Array
-
-Flat: TypeAlias = Callable[..., Sequence[Array]]
+from jaxrnn._loop.backend import Target
+from jaxrnn._types import Array, Flat
 
 
 def late_primitive(name: str, run: Flat) -> Primitive:
     """A primitive that becomes `run(target, *arguments, **params)` when it is lowered.
 
     Tracing cannot tell where code will run: one trace may be exported for three platforms. The
-    primitive takes one more param, `types`, which are those of its results.
+    primitive takes one more param, `types`, which are those of its results. `run` gets one more,
+    `unused`, the positions of the results that nothing reads.
     """
 
-    def run_now(*arguments: Array, types: Any, unused: Any = (), **params: Any) -> Sequence[Array]:
-        target = Target(has_one_cpu_device(), unused=unused)
-        return jax.jit(functools.partial(run, target, **params))(*arguments)
+    def run_now(*arguments: Array, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return jax.jit(functools.partial(primitive.bind, **params))(*arguments)
 
     def lower(
         on_cpu: bool, ctx: Any, *arguments: Any, types: Any, unused: Any = (), **params: Any
     ) -> Any:
         module = ctx.module_context
-        is_alone = getattr(module.axis_context, "num_devices", None) == 1
         is_exported = module.lowering_parameters.for_export
-        target = Target(on_cpu and is_alone, exported=is_exported, unused=unused)
-        return mlir.lower_fun(functools.partial(run, target, **params))(ctx, *arguments)
+        target = Target(on_cpu, _num_devices(module.axis_context), is_exported)
+        function = functools.partial(run, target, unused=unused, **params)
+        return mlir.lower_fun(function)(ctx, *arguments)
 
     primitive = Primitive(name)
     primitive.multiple_results = True
@@ -42,6 +41,15 @@ def late_primitive(name: str, run: Flat) -> Primitive:
     mlir.register_lowering(primitive, functools.partial(lower, False))
     partial_eval.dce_rules[primitive] = _note_unused_results
     return primitive
+
+
+def _num_devices(axis_context: Any) -> int | None:
+    if not hasattr(axis_context, "manual_axes"):
+        return getattr(axis_context, "num_devices", None)
+    sizes = [
+        n for name, n in axis_context.mesh.shape.items() if name not in axis_context.manual_axes
+    ]
+    return math.prod(sizes) if math.prod(sizes) > 1 else None
 
 
 def _note_unused_results(is_used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:

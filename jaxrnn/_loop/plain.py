@@ -1,26 +1,17 @@
 """What the loop means: `lax.scan`, with optional checkpoints."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn._loop.carry import Step
+from jaxrnn._loop.options import Settings
 from jaxrnn._types import PyTree
 
 
-class Settings(NamedTuple):
-    num_steps: int
-    reverse: bool = False
-    checkpoint_every: int | None = None
-    unroll: int | None = None
-    # xs starts with a mask; where it is all False, the state stays and y is zero.
-    masked: bool = False
-
-
 def plain_scan(step: Step, state: PyTree, xs: PyTree, settings: Settings) -> tuple[PyTree, PyTree]:
-    num_steps, reverse, checkpoint_every, unroll, _ = settings
+    num_steps, reverse = settings.num_steps, settings.reverse
+    checkpoint_every, unroll = settings.options.checkpoint_every, settings.options.unroll
 
     def run(state: PyTree, xs: PyTree, length: int) -> tuple[PyTree, PyTree]:
         given = None if jax.tree.leaves(xs) else length  # lax.scan refuses a symbolic one

@@ -4,15 +4,16 @@ import dataclasses
 import enum
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params, primitives
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, primitives
 
-from jaxrnn._types import Array, ArrayType
+from jaxrnn._loop.custom_rules import equations_in, may_bend_cotangents
+from jaxrnn._types import Array, ArrayType, at_least_float32, zeros_of
 
 
 class Kind(enum.IntEnum):
@@ -50,6 +51,10 @@ class Op:
     def primitive(self) -> Primitive | None:
         return self.eqn.primitive if self.eqn else None
 
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name if self.eqn else ""
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
@@ -75,6 +80,23 @@ def bind(slots: Iterable[Slot], arrays: Iterable[Array]) -> Values:
     return dict(zip(slots, arrays, strict=True))
 
 
+def among(slots: Iterable[Slot], chosen: Collection[Slot]) -> list[Slot]:
+    return [slot for slot in slots if slot in chosen]
+
+
+def pick(values: Values, slots: Iterable[Slot]) -> Values:
+    return {slot: values[slot] for slot in slots}
+
+
+def blank_sums(slots: Iterable[Slot]) -> Values:
+    """Zeros to add each step's cotangents to, in at least float32."""
+    return {s: zeros_of(s.type).astype(at_least_float32(s.type.dtype)) for s in slots}
+
+
+def accumulate(sums: Values, addends: Values) -> Values:
+    return {slot: total + addends[slot].astype(total.dtype) for slot, total in sums.items()}
+
+
 def needed_ops(ops: Sequence[Op], targets: Iterable[Slot], known: Collection[Slot]) -> list[Op]:
     """The operations that lead from the `known` values to the `targets`, in order."""
     wanted, needed = set(targets), []
@@ -88,6 +110,15 @@ def needed_ops(ops: Sequence[Op], targets: Iterable[Slot], known: Collection[Slo
 def slots_read(ops: Sequence[Op], targets: Sequence[Slot]) -> set[Slot]:
     """The targets, and every value that they are computed from."""
     return {*targets, *(slot for op in needed_ops(ops, targets, ()) for slot in op.inputs)}
+
+
+def bytes_computed(ops: Sequence[Op], targets: Iterable[Slot], known: Collection[Slot]) -> int:
+    """The size of every value on the way to the targets: the most that running it could hold."""
+    equations = (
+        e for op in needed_ops(ops, targets, known) if op.eqn for e in equations_in(op.eqn)
+    )
+    types: list[Any] = [var.aval for eqn in equations for var in eqn.outvars]
+    return sum(t.size * t.dtype.itemsize for t in types if hasattr(t, "dtype"))
 
 
 def evaluate(ops: Sequence[Op], targets: Sequence[Slot], known: Values) -> list[Array]:
@@ -107,7 +138,7 @@ def to_program(jaxpr: ClosedJaxpr, num_state: int) -> tuple[Program, list[Array]
     x = [Slot(t, Kind.INPUT) for t in jaxpr.in_avals[num_state:]]
     ops: list[Op] = []
     constants: Values = {}
-    outputs = _append_ops(jaxpr, state + x, ops, constants)
+    outputs = append_ops(jaxpr, state + x, ops, constants, _plain_jit_body)
 
     in_loop = [op for op in ops if all(slot.kind != Kind.FIXED for slot in op.outputs)]
     weights = sorted(slot for slot in slots_read(in_loop, outputs) if slot.kind == Kind.FIXED)
@@ -116,9 +147,15 @@ def to_program(jaxpr: ClosedJaxpr, num_state: int) -> tuple[Program, list[Array]
     return program, evaluate(ops, weights, constants)
 
 
-def _append_ops(
-    closed: ClosedJaxpr, arguments: list[Slot], ops: list[Op], constants: Values
+def append_ops(
+    closed: ClosedJaxpr,
+    arguments: list[Slot],
+    ops: list[Op],
+    constants: Values,
+    body_of: Callable[[JaxprEqn], ClosedJaxpr | None],
 ) -> list[Slot]:
+    """Adds a jaxpr's operations and constants, with each call that has a `body_of` written out."""
+
     def constant(value: Array) -> Slot:
         slot = Slot(jax.typeof(value), Kind.FIXED)
         constants[slot] = value
@@ -138,32 +175,26 @@ def _append_ops(
     slots = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
     for eqn in jaxpr.eqns:
         inputs = [read(atom) for atom in eqn.invars]
-        if _is_plain_jit(eqn):  # it may hide a product
-            outputs = _append_ops(eqn.params["jaxpr"], inputs, ops, constants)
+        if body := body_of(eqn):
+            outputs = append_ops(body, inputs, ops, constants, body_of)
         else:
+            run = functools.partial(_run_equation, eqn)
             kind = max((slot.kind for slot in inputs), default=Kind.LITERAL)
-            if any(inner.primitive is primitives.custom_vjp_call_p for inner in equations_in(eqn)):
-                # Such a rule may be nonlinear, like clipping: it must see each step's cotangent.
+            if kind < Kind.RECURRENT and may_bend_cotangents(eqn, run):
                 kind = Kind.RECURRENT
             outputs = [Slot(var.aval, kind) for var in eqn.outvars]
-            ops.append(Op(functools.partial(_run_equation, eqn), inputs, outputs, eqn))
+            ops.append(Op(run, inputs, outputs, eqn))
         slots.update(zip(eqn.outvars, outputs, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def equations_in(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    """The equation, and all those inside it."""
-    yield eqn
-    for jaxpr in jaxprs_in_params(eqn.params):
-        for inner in jaxpr.eqns:
-            yield from equations_in(inner)
-
-
-def _is_plain_jit(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is primitives.jit_p and not any(
-        isinstance(sharding, jax.sharding.Sharding)
-        for sharding in (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
-    )
+def _plain_jit_body(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """A `jit` may hide a product, and means nothing else unless it sets a sharding."""
+    if eqn.primitive is not primitives.jit_p:
+        return None
+    shardings = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
+    sets_sharding = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+    return None if sets_sharding else eqn.params["jaxpr"]
 
 
 def _run_equation(eqn: JaxprEqn, *inputs: Array) -> Sequence[Array]:

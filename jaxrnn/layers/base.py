@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn._checks import check_flag
+from jaxrnn._loop import Options
 from jaxrnn._types import Array, PyTree, blank_step
 from jaxrnn.layers.context import Context
 from jaxrnn.scan import run_steps
@@ -183,8 +184,7 @@ class Cell(Layer):
             reset=ctx.reset,
             reset_state=None if ctx.reset is None else self._restart(params, xs, ctx),
             reverse=ctx._reverse,
-            checkpoint_every=ctx.checkpoint_every,
-            unroll=ctx.unroll,
+            options=Options(ctx.checkpoint_every, ctx.unroll, ctx.backend),
             name=f"the step of {label_of(self, ctx)}",
         )
 

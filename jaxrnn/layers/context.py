@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrnn._layout import Layout
+from jaxrnn._loop import BackendName
 from jaxrnn._types import Array, DType, PyTree, Shape
 
 
@@ -27,6 +28,7 @@ class Context:
         reset_state: what this layer restarts from, or None for its `initial_state`.
         checkpoint_every: the caller's setting, for `time_loop`.
         unroll: the caller's setting, for `time_loop`.
+        backend: the caller's setting, for `time_loop`.
         param_dtype: in `init`, the dtype that was asked for. Elsewhere, look at the arrays.
 
     Examples:
@@ -43,6 +45,7 @@ class Context:
     checkpoint_every: int | None = None
     unroll: int | None = None
     param_dtype: DType = jnp.float32
+    backend: BackendName = None
     _reverse: bool = False  # set by Reverse for a Cell, whose loop can run backwards by itself
     # Inside a Reverse, the resets for turning round again. The first step's is not in `reset`.
     _reset_going_back: Array | None = None

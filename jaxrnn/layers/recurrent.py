@@ -8,14 +8,11 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxrnn import activations
 from jaxrnn._arithmetic import add_bias, normalize, per_feature, product
 from jaxrnn._checks import check_count, check_finite, check_rate
-from jaxrnn._loop import strategy
-from jaxrnn._pairing import run_in_pairs
-from jaxrnn._types import Array, PyTree
+from jaxrnn._types import Array
 from jaxrnn.activations import Activation
 from jaxrnn.cells import Elementwise, gru_update, lstm_update
 from jaxrnn.layers._weighted import (
@@ -62,31 +59,6 @@ class _Recurrent(WeightedCell):
             "w_x": Param((num_inputs, width), glorot),
             "w_h": Param((num_outputs, width), orthogonal_blocks(num_blocks)),
         } | ({"b": Param((width,), zeros)} if self.bias else {})
-
-    def apply(self, params: Params, state: PyTree, xs: Array, ctx: Context) -> tuple[PyTree, Array]:
-        in_rows = functools.partial(super().apply, params, ctx=ctx)
-        # Rows can share a lane only if nothing tells them apart: no mask of dropout, no reset, and
-        # no step of a subclass. Their last states are read from all states, which needs the memory.
-        if (
-            ctx.mask is None
-            or ctx.reset is not None
-            or ctx.checkpoint_every is not None
-            or (self.recurrent_dropout and ctx.key is not None)
-            or type(self) not in (LSTM, GRU, Elman)
-            or not strategy.pairs_rows(ctx.mask, params["w_h"], (params, state, xs))
-        ):
-            return in_rows(state, xs)
-        in_pairs = functools.partial(
-            run_in_pairs,
-            functools.partial(self.step, params, ctx=ctx),
-            mask=ctx.mask,
-            reverse=ctx._reverse,
-            unroll=ctx.unroll,
-        )
-        return lax.platform_dependent(state, xs, cpu=in_pairs, default=in_rows)
-
-    def _can_reverse(self) -> bool:
-        return type(self).apply is _Recurrent.apply
 
     def _dropped(self, h: Array, ctx: Context) -> Array:
         return drop(h, float(self.recurrent_dropout), ctx.sequence_key, h.shape)

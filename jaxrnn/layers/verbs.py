@@ -5,13 +5,13 @@ therefore compiles once per model and shape.
 """
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._checks import as_arrays, as_key, check_count
+from jaxrnn._checks import as_arrays, as_key
 from jaxrnn._layout import Layout
+from jaxrnn._loop import BackendName, Options
 from jaxrnn._types import Array, ArrayLike, DType, PyTree, blank_step
 from jaxrnn.layers._calls import end_layer, run_layer, start_layer
 from jaxrnn.layers._entry import Call, begin, checked_call, checked_inputs
@@ -117,6 +117,7 @@ def apply(
     checkpoint_every: int | None = None,
     unroll: int | None = None,
     batch_rank: int | None = None,
+    backend: BackendName = None,
 ) -> tuple[PyTree, PyTree]:
     """Runs `model` over whole sequences, and returns `(state, ys)`.
 
@@ -136,6 +137,7 @@ def apply(
         checkpoint_every: as for `time_loop`: less memory for the gradient, for more time.
         unroll: as for `time_loop`.
         batch_rank: the number of batch axes, for an input that does not have one feature axis.
+        backend: as for `time_loop`: "kernel", "xla", or None for the faster.
 
     Returns:
         The state after each row's last real step, and `ys`, of shape `[T, *batch, features]`.
@@ -160,7 +162,7 @@ def apply(
         time_major=time_major,
         batch_rank=batch_rank,
     )
-    return _run(model, layout, _LoopOptions.checked(checkpoint_every, unroll), call)
+    return _run(model, layout, Options(checkpoint_every, unroll, backend), call)
 
 
 def step(
@@ -175,6 +177,7 @@ def step(
     constants: PyTree = None,
     key: Array | None = None,
     batch_rank: int | None = None,
+    backend: BackendName = None,
 ) -> tuple[PyTree, PyTree]:
     """Runs `model` for one step, and returns `(state, y)`.
 
@@ -204,7 +207,7 @@ def step(
         batch_rank=batch_rank,
         has_time=False,
     )
-    return _run(model, layout, _LoopOptions(), call)
+    return _run(model, layout, Options(backend=backend), call)
 
 
 def last_output(
@@ -221,6 +224,7 @@ def last_output(
     checkpoint_every: int | None = None,
     unroll: int | None = None,
     batch_rank: int | None = None,
+    backend: BackendName = None,
 ) -> PyTree:
     """Runs `model`, and returns each row's output once it has read its whole sequence.
 
@@ -249,28 +253,17 @@ def last_output(
         time_major=time_major,
         batch_rank=batch_rank,
     )
-    return _run_to_end(model, layout, _LoopOptions.checked(checkpoint_every, unroll), call)
-
-
-class _LoopOptions(NamedTuple):
-    checkpoint_every: int | None = None
-    unroll: int | None = None
-
-    @classmethod
-    def checked(cls, checkpoint_every: int | None, unroll: int | None) -> "_LoopOptions":
-        check_count(checkpoint_every, "checkpoint_every", optional=True)
-        check_count(unroll, "unroll", optional=True)
-        return cls(checkpoint_every, unroll)
+    return _run_to_end(model, layout, Options(checkpoint_every, unroll, backend), call)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(model: Layer, layout: Layout, options: _LoopOptions, call: Call) -> tuple[PyTree, PyTree]:
+def _run(model: Layer, layout: Layout, options: Options, call: Call) -> tuple[PyTree, PyTree]:
     state, xs, ctx = begin(model, layout, call)
-    state, ys = run_layer(model, call.params, state, xs, ctx.replace(**options._asdict()))
+    state, ys = run_layer(model, call.params, state, xs, ctx.replace(**vars(options)))
     return state, layout.from_time_major(ys)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run_to_end(model: Layer, layout: Layout, options: _LoopOptions, call: Call) -> PyTree:
+def _run_to_end(model: Layer, layout: Layout, options: Options, call: Call) -> PyTree:
     state, xs, ctx = begin(model, layout, call)
-    return end_layer(model, call.params, state, xs, ctx.replace(**options._asdict())).y
+    return end_layer(model, call.params, state, xs, ctx.replace(**vars(options))).y

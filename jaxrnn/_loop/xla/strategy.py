@@ -1,17 +1,16 @@
 """Every choice that affects speed and not results, each with its reason."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterable
 
-import jax
 from jax import lax
 
+from jaxrnn._loop.backend import Target
 from jaxrnn._loop.loop import Loop
-from jaxrnn._loop.program import Slot
+from jaxrnn._loop.program import Slot, bytes_computed
 from jaxrnn._loop.sites import Site, Term
-from jaxrnn._types import Array, PyTree
+from jaxrnn._loop.tiles import skips_padding
 
 _CORE_CACHE_BYTES = 2**19  # a modest level 2 cache
 _CPU_TILE_BYTES = 2**22  # the products of a tile stay in the shared cache
@@ -22,22 +21,15 @@ _SMALL_PRODUCT = 2**19  # multiplications: about what one call and its result's 
 _THREADED_PRODUCT = 2**22  # XLA's CPU kernels use one core for anything smaller
 
 
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """What is known of a call only when it is lowered: where it will run, and what is read."""
-
-    lone_cpu: bool  # one CPU device, as opposed to an accelerator or a sharded computation
-    vmapped: bool = False  # the loop's shapes lack a mapped axis, so they understate its work
-    exported: bool = False  # another version of XLA may compile it
-    unused: tuple[int, ...] = ()  # the positions of results that nothing reads
-
-
 def tile_size(loop: Loop, target: Target) -> int:
     """How many steps share one input product and one product for the weights' gradients."""
     num_steps = loop.settings.num_steps
-    if loop.settings.checkpoint_every is not None:
-        return min(loop.settings.checkpoint_every, num_steps)
+    # A tile holds the sites' results, their operands, and all that leads from the tape to those.
+    operands = [term.operand for site in loop.sites for term in site.terms]
+    known = loop.program.inputs + loop.recorded
     step_bytes = _size(site.result for site in loop.sites)
+    step_bytes += bytes_computed(loop.program.ops, operands, known)
+    step_bytes = max(step_bytes, _size(set(operands)))
     weight_bytes = _size(term.weight for site in loop.sites for term in site.terms)
     # Each tile passes over the weights' gradients, which must be a small part of its work.
     budget = max(_CPU_TILE_BYTES if target.lone_cpu else _DEVICE_TILE_BYTES, 2 * weight_bytes)
@@ -49,15 +41,6 @@ def tile_size(loop: Loop, target: Target) -> int:
     # A shorter last tile is compiled separately, so a divisor is worth a less exact size.
     divisors = (size for size in range(longest, longest // 2, -1) if num_steps % size == 0)
     return next(divisors, longest)
-
-
-def skips_padding(loop: Loop, target: Target) -> bool:
-    """Whether to leave out tiles of padding at either end.
-
-    The trip count then depends on the mask. An accelerator would wait for the host to read it, and
-    shards would have to agree on it.
-    """
-    return loop.settings.masked and target.lone_cpu
 
 
 def runs_early(site: Site, target: Target, record: bool) -> bool:
@@ -89,29 +72,6 @@ def joins_products(site: Site, target: Target) -> bool:
         rows * sum(t.weight.type.size for t in ts) for ts in (site.input_terms, site.terms)
     )
     return extra < _SMALL_PRODUCT or total >= _THREADED_PRODUCT
-
-
-def pairs_rows(mask: Array, recurrent_weight: Array, others: PyTree) -> bool:
-    """Whether to run a padded batch as half as many lanes, of two rows each.
-
-    It pays where padding is skipped, which is on a lone CPU. A batch with no padding takes twice
-    the steps, so each must still be large enough to be bound by its arithmetic.
-    """
-    if mask.ndim != 2 or any(map(jax.export.is_symbolic_dim, mask.shape)):
-        return False
-    num_steps, lanes = mask.shape[0], mask.shape[1] // 2
-    is_cached = recurrent_weight.nbytes <= _CORE_CACHE_BYTES
-    return (
-        lanes >= _EFFICIENT_ROWS // (4 if is_cached else 2)
-        and lanes * recurrent_weight.size >= _SMALL_PRODUCT
-        and num_steps * lanes >= 2 * _TILE_ROWS
-        and has_one_cpu_device()
-        and all(jax.typeof(a).sharding.mesh.empty for a in jax.tree.leaves((mask, others)))
-    )
-
-
-def has_one_cpu_device() -> bool:
-    return jax.default_backend() == "cpu" and jax.device_count() == 1
 
 
 def puts_weights_left(term: Term, target: Target, result_width: int) -> bool:
@@ -155,19 +115,6 @@ def block_edges(loop: Loop, target: Target, slot: Slot) -> list[int]:
             elif op.primitive is lax.slice_p:
                 edges.update((params["start_indices"][-1], params["limit_indices"][-1]))
     return sorted(edges)
-
-
-def tries_one_kernel(loop: Loop, target: Target) -> bool:
-    """Whether to have XLA compile a tile's steps to one function, instead of a call per operation.
-
-    For one row and weights in the cache, the calls cost more than the arithmetic.
-    """
-    terms = [term for site in loop.sites for term in site.recurrent_terms]
-    is_small = _size(term.weight for term in terms) <= _CORE_CACHE_BYTES
-    has_one_row = all(
-        term.operand.type.size <= max(term.weight.type.shape, default=1) for term in terms
-    )
-    return target.lone_cpu and not (target.vmapped or target.exported) and is_small and has_one_row
 
 
 def _product_settings(term: Term) -> tuple[object, ...]:

@@ -2,53 +2,33 @@
 
 import functools
 import operator
-from typing import NamedTuple
 
 import jax
 
-from jaxrnn._loop import products, strategy
+from jaxrnn._loop.backend import ForwardPass, Progress, Target
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.program import Kind, Op, Slot, Values, bind, evaluate
 from jaxrnn._loop.sites import Site, replace_sites
-from jaxrnn._loop.tiles import Index, Tile, Walk, write
-from jaxrnn._types import Array, zeros_of
+from jaxrnn._loop.tiles import Tile, blank_buffers, write
+from jaxrnn._loop.xla import products, strategy
+from jaxrnn._loop.xla.steps import Walk
+from jaxrnn._types import Array, over_time, zeros_of
 
 
-class Progress(NamedTuple):
-    """The state so far, and those buffers that are wanted, partly filled."""
+def forward(loop: Loop, target: Target, ys: tuple[int, ...], record: bool) -> ForwardPass:
+    def run(weights: Values, state: Values, xs: Values) -> Progress:
+        num_steps, runner = loop.settings.num_steps, _Forward(loop, target, weights, xs, record)
+        blank_ys = {i: zeros_of(over_time(loop.program.y[i].type, num_steps)) for i in ys}
+        tape = blank_buffers(loop.recorded if record else (), num_steps)
+        return runner.walk.over_tiles(runner.run_tile, Progress(state, blank_ys, tape), xs)
 
-    state: Values
-    ys: dict[int, Array]
-    tape: Values
-
-
-def run_forward(
-    target: strategy.Target, *arguments: Array, loop: Loop, record: bool
-) -> list[Array]:
-    """Returns `(*state, *ys)`, followed by the tape if `record` is set."""
-    weights, state, xs = loop.split(arguments)
-    forward = Forward(loop, target, weights, xs, record)
-
-    def run_tile(tile: Tile, progress: Progress) -> Progress:
-        if not (record and loop.settings.checkpoint_every):
-            return forward.run_tile(tile, progress, tape_start=tile.start)
-        checkpoints = write(progress.tape, tile.number, progress.state)
-        return forward.run_tile(tile, progress._replace(tape={}))._replace(tape=checkpoints)
-
-    blank_ys = [zeros_of(ys_type) for ys_type in loop.result_types[len(state) :]]
-    ys = {i: blank for i, blank in enumerate(blank_ys) if len(state) + i not in target.unused}
-    tape = {slot: zeros_of(tape_type) for slot, tape_type in loop.tape.items()} if record else {}
-    state, ys, tape = forward.walk.over_tiles(run_tile, Progress(state, ys, tape), xs)
-    all_ys = [ys.get(i, blank) for i, blank in enumerate(blank_ys)]
-    return [*state.values(), *all_ys, *(tape[slot] for slot in loop.tape if record)]
+    return run
 
 
-class Forward:
-    def __init__(
-        self, loop: Loop, target: strategy.Target, weights: Values, xs: Values, record: bool
-    ):
+class _Forward:
+    def __init__(self, loop: Loop, target: Target, weights: Values, xs: Values, record: bool):
         self.program, self.weights, self.xs = loop.program, weights, xs
-        self.walk = Walk(loop, target, loop.settings.reverse)
+        self.walk = Walk(loop, target, strategy.tile_size(loop, target), loop.settings.reverse)
         # A site that needs no state may run before the loop. So do the input terms of the others,
         # unless they are joined to the recurrent ones.
         self.early_sites = [s for s in loop.sites if strategy.runs_early(s, target, record)]
@@ -79,7 +59,7 @@ class Forward:
         early = {site.result: total([site.result]) for site in self.early_sites}
         return early | {s.result: total([t.result for t in s.input_terms]) for s in self.divided}
 
-    def run_tile(self, tile: Tile, progress: Progress, tape_start: Index = 0) -> Progress:
+    def run_tile(self, tile: Tile, progress: Progress) -> Progress:
         early = jax.vmap(self._before_loop, axis_size=tile.size)(tile.of(self.xs))
         state, ys, tape = progress
         early_tape = {s.result: tape[s.result] for s in self.early_sites if s.result in tape}
@@ -95,11 +75,9 @@ class Forward:
             return Progress(
                 bind(self.program.state, (values[slot] for slot in self.program.new_state)),
                 write(ys, t, {i: values[self.program.y[i]] for i in ys}),
-                write(tape, tape_start + offset, {slot: values[slot] for slot in tape}),
+                write(tape, t, {slot: values[slot] for slot in tape}),
             )
 
         state, ys, loop_tape = self.walk.over_steps(step, Progress(state, ys, loop_tape), tile)
-        early_tape = Tile(0, tape_start, tile.size).write(
-            early_tape, {s: early[s] for s in early_tape}
-        )
+        early_tape = tile.write(early_tape, {s: early[s] for s in early_tape})
         return Progress(state, ys, loop_tape | early_tape)

@@ -1,4 +1,4 @@
-"""One site's products, with the weights laid out for the backend before the loop starts."""
+"""One site's products, with the weights laid out for the platform before the loop starts."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
-from jaxrnn._loop import strategy
+from jaxrnn._loop.backend import Target
 from jaxrnn._loop.program import Values
 from jaxrnn._loop.sites import Site, Term
+from jaxrnn._loop.xla import strategy
 from jaxrnn._types import Array
 
 
@@ -19,7 +20,7 @@ def joined(terms: Sequence[Term], weights: Values) -> Callable[..., Array]:
     return lambda *operands: _dot(terms[0], jnp.concatenate(operands, axis=-1), matrix, -1, 0)
 
 
-def for_transposing(term: Term, weights: Values, target: strategy.Target) -> Partial:
+def for_transposing(term: Term, weights: Values, target: Target) -> Partial:
     """The term as a function of its operand, written so that JAX's transpose of it is fast."""
     if not (target.lone_cpu and strategy.is_matrix_product(term)):
         return Partial(lambda weight, operand: term(operand, weight), weights[term.weight])
@@ -36,7 +37,7 @@ def for_transposing(term: Term, weights: Values, target: strategy.Target) -> Par
     return Partial(lambda transposed, operand: _dot(term, operand, transposed, -1, 1), matrix.T)
 
 
-def site_over_tile(site: Site, operands: Values, weights: Values, target: strategy.Target) -> Array:
+def site_over_tile(site: Site, operands: Values, weights: Values, target: Target) -> Array:
     """The site's result at every step of a tile, written so that JAX's transpose of it is fast."""
 
     def product(term: Term) -> Array:

@@ -1,0 +1,325 @@
+"""Writes LLVM IR with Python's operators, so that generated code reads like the code it stands for."""
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+FLOAT, INDEX, INT, BYTE, BOOL, POINTER, VOID = "float", "i64", "i32", "i8", "i1", "ptr", "void"
+_INTEGER_OPS = {"add": "add", "sub": "sub", "mul": "mul", "div": "sdiv", "rem": "srem"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    """A scalar, or a vector of `lanes`. A Python number takes the type of what it meets."""
+
+    code: "Code"
+    kind: str
+    lanes: int
+    text: str
+
+    @property
+    def type(self) -> str:
+        return _type(self.kind, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a generated value has no truth until the kernel runs")
+
+    def like(self, other: Any) -> "Value":
+        return (
+            other if isinstance(other, Value) else self.code.constant(other, self.kind, self.lanes)
+        )
+
+    def _apply(self, op: str, other: Any, kind: str | None = None) -> "Value":
+        return self.code.emit(
+            kind or self.kind, self.lanes, f"{op} {self}, {self.like(other).text}"
+        )
+
+    def _arithmetic(self, op: str, other: Any) -> "Value":
+        return self._apply("f" + op if self.kind == FLOAT else _INTEGER_OPS[op], other)
+
+    def _compare(self, op: str, other: Any) -> "Value":
+        return self._apply(f"fcmp o{op}" if self.kind == FLOAT else f"icmp s{op}", other, BOOL)
+
+    def __add__(self, other: Any) -> "Value":
+        return self._arithmetic("add", other)
+
+    def __sub__(self, other: Any) -> "Value":
+        return self._arithmetic("sub", other)
+
+    def __mul__(self, other: Any) -> "Value":
+        return self._arithmetic("mul", other)
+
+    def __truediv__(self, other: Any) -> "Value":
+        return self._arithmetic("div", other)
+
+    def __mod__(self, other: Any) -> "Value":
+        return self._arithmetic("rem", other)
+
+    def __rsub__(self, other: Any) -> "Value":
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: Any) -> "Value":
+        return self.like(other) / self
+
+    __radd__, __rmul__, __floordiv__ = __add__, __mul__, __truediv__
+
+    def __neg__(self) -> "Value":
+        return self.code.emit(FLOAT, self.lanes, f"fneg {self}")
+
+    def __and__(self, other: Any) -> "Value":
+        return self._apply("and", other)
+
+    def __or__(self, other: Any) -> "Value":
+        return self._apply("or", other)
+
+    def __xor__(self, other: Any) -> "Value":
+        return self._apply("xor", other)
+
+    def __invert__(self) -> "Value":
+        return self ^ True
+
+    def __lshift__(self, other: Any) -> "Value":
+        return self._apply("shl", other)
+
+    def __rshift__(self, other: Any) -> "Value":
+        return self._apply("ashr", other)
+
+    def __lt__(self, other: Any) -> "Value":
+        return self._compare("lt", other)
+
+    def __le__(self, other: Any) -> "Value":
+        return self._compare("le", other)
+
+    def __gt__(self, other: Any) -> "Value":
+        return self._compare("gt", other)
+
+    def __ge__(self, other: Any) -> "Value":
+        return self._compare("ge", other)
+
+    def equals(self, other: Any) -> "Value":
+        return self._apply("fcmp oeq" if self.kind == FLOAT else "icmp eq", other, BOOL)
+
+    def choose(self, if_set: Any, otherwise: Any) -> "Value":
+        known = if_set if isinstance(if_set, Value) else otherwise
+        text = f"select {self}, {known.like(if_set)}, {known.like(otherwise)}"
+        return self.code.emit(known.kind, known.lanes, text)
+
+    def at_most(self, limit: Any) -> "Value":
+        """NaN stays NaN."""
+        return (self > limit).choose(limit, self)
+
+    def at_least(self, limit: Any) -> "Value":
+        return (self < limit).choose(limit, self)
+
+    def cast(self, op: str, kind: str) -> "Value":
+        return self.code.emit(kind, self.lanes, f"{op} {self} to {_type(kind, self.lanes)}")
+
+    def intrinsic(self, name: str, *others: Any) -> "Value":
+        return self.code.call(
+            f"llvm.{name}.{self.suffix}", self, *map(self.like, others), like=self
+        )
+
+    @property
+    def suffix(self) -> str:
+        return (f"v{self.lanes}" if self.lanes else "") + self.kind.replace(FLOAT, "f32")
+
+    def shuffle(self, other: "Value", order: Sequence[int]) -> "Value":
+        text = f"shufflevector {self}, {other}, {self.code.constant(order, INT, len(order))}"
+        return self.code.emit(self.kind, len(order), text)
+
+    def splat(self, lanes: int) -> "Value":
+        text = f"insertelement {_type(self.kind, 1)} poison, {self}, i32 0"
+        single = self.code.emit(self.kind, 1, text)
+        return single.shuffle(single, [0] * lanes)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pointer:
+    """An address, counted in entries of one kind."""
+
+    address: Value
+    kind: str = FLOAT
+
+    def __add__(self, count: Value | int) -> "Pointer":
+        code = self.address.code
+        text = f"getelementptr {self.kind}, {self.address}, {code.index(count)}"
+        return Pointer(code.emit(POINTER, 0, text), self.kind)
+
+    @property
+    def _alignment(self) -> int:
+        return 1 if self.kind == BYTE else 4
+
+    def load(self, lanes: int = 0, mask: Value | None = None) -> Value:
+        """Lanes outside the mask are not read, and are zero."""
+        code, zeros = self.address.code, self.address.code.constant(0, self.kind, lanes)
+        if mask is None:
+            text = f"load {zeros.type}, {self.address}, align {self._alignment}"
+            return code.emit(self.kind, lanes, text)
+        name, alignment = f"llvm.masked.load.{zeros.suffix}.p0", code.constant(self._alignment, INT)
+        return code.call(name, self, alignment, mask, zeros, like=zeros)
+
+    def store(self, value: Any, mask: Value | None = None) -> None:
+        code = self.address.code
+        value = value if isinstance(value, Value) else code.constant(value, self.kind)
+        if mask is None:
+            code.lines.append(f"store {value}, {self.address}, align {self._alignment}")
+        else:
+            alignment = code.constant(self._alignment, INT)
+            code.call(f"llvm.masked.store.{value.suffix}.p0", value, self, alignment, mask)
+
+    def clear(self, count: Value | int) -> None:
+        code = self.address.code
+        zero, is_volatile = code.constant(0, BYTE), code.constant(False, BOOL)
+        code.call("llvm.memset.p0.i64", self, zero, code.index(count) * 4, is_volatile)
+
+    def prefetch(self, locality: int) -> None:
+        """A hint, which may point anywhere. 3 is the nearest cache."""
+        code = self.address.code
+        code.call("llvm.prefetch.p0", self, *(code.constant(n, INT) for n in (0, locality, 1)))
+
+
+class Variable:
+    def __init__(self, first: Value):
+        self._like, self._place = first, first.code.allocate(first.type)
+        self.value = first
+
+    @property
+    def value(self) -> Value:
+        like = self._like
+        return like.code.emit(like.kind, like.lanes, f"load {like.type}, {self._place}")
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self._like.code.lines.append(f"store {self._like.like(value)}, {self._place}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """Finished IR. Its name is a hash of its text, and so of all that it calls."""
+
+    name: str
+    text: str
+    uses: tuple["Function", ...]
+
+
+class Code:
+    """One function, as it is being written."""
+
+    def __init__(self, *parameters: str, returns: str = VOID):
+        self.lines: list[str] = []
+        self._returns, self._numbers = returns, itertools.count()
+        self._preamble: list[str] = []
+        self._declarations: dict[str, str] = {}
+        self._uses: dict[Function, None] = {}
+        self.arguments = [Value(self, kind, 0, self._fresh()) for kind in parameters]
+
+    def _fresh(self) -> str:
+        return f"%v{next(self._numbers)}"
+
+    def emit(self, kind: str, lanes: int, instruction: str) -> Value:
+        value = Value(self, kind, lanes, self._fresh())
+        self.lines.append(f"{value.text} = {instruction}")
+        return value
+
+    def allocate(self, type: str) -> Value:
+        place = Value(self, POINTER, 0, self._fresh())
+        self._preamble.append(f"{place.text} = alloca {type}")
+        return place
+
+    def constant(self, value: Any, kind: str, lanes: int = 0) -> Value:
+        """One number in every lane, or a sequence with one for each."""
+        if isinstance(value, Sequence):
+            text = "<" + ", ".join(f"{kind} {_literal(entry, kind)}" for entry in value) + ">"
+        else:
+            text = f"splat ({kind} {_literal(value, kind)})" if lanes else _literal(value, kind)
+        return Value(self, kind, lanes, text)
+
+    def index(self, value: Value | int) -> Value:
+        return value if isinstance(value, Value) else self.constant(value, INDEX)
+
+    def string(self, text: str) -> Value:
+        name = f"@text{next(self._numbers)}"
+        self._declarations[name] = f'{name} = private constant [{len(text) + 1} x i8] c"{text}\\00"'
+        return Value(self, POINTER, 0, name)
+
+    def address_of(self, function: Function) -> Value:
+        self._uses[function] = None
+        self._declarations.setdefault(function.name, f"declare void @{function.name}()")
+        return Value(self, POINTER, 0, f"@{function.name}")
+
+    def call(
+        self, callee: str | Function | Value, *arguments: Any, like: Value | None = None
+    ) -> Any:
+        """Calls a function by name or address. Its result has the type of `like`, or is void."""
+        values = [a.address if isinstance(a, Pointer) else self.index(a) for a in arguments]
+        returns = VOID if like is None else like.type
+        if isinstance(callee, Function):
+            self._uses[callee], callee = None, callee.name
+        if isinstance(callee, str):
+            types = ", ".join(value.type for value in values)
+            self._declarations[callee] = f"declare {returns} @{callee}({types})"
+        target = f"@{callee}" if isinstance(callee, str) else callee.text
+        text = f"call {returns} {target}({', '.join(map(str, values))})"
+        return self.lines.append(text) if like is None else self.emit(like.kind, like.lanes, text)
+
+    def _start(self, label: str) -> None:
+        self.lines.append(f"{label[1:]}:")
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        body, done = self._fresh(), self._fresh()
+        self.lines.append(f"br {condition}, label {body}, label {done}")
+        self._start(body)
+        yield
+        self.lines.append(f"br label {done}")
+        self._start(done)
+
+    @contextlib.contextmanager
+    def as_long_as(self, condition: Any) -> Iterator[None]:
+        """`condition` is a function that writes the test."""
+        test = self._fresh()
+        self.lines.append(f"br label {test}")
+        self._start(test)
+        with self.when(condition()):
+            yield
+            self.leave(f"br label {test}")
+
+    @contextlib.contextmanager
+    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+        counter = Variable(self.index(start))
+        with self.as_long_as(lambda: counter.value < stop):
+            yield (count := counter.value)
+            counter.value = count + step
+
+    def leave(self, instruction: str) -> None:
+        """Ends the block. What follows cannot be reached."""
+        self.lines.append(instruction)
+        self._start(self._fresh())
+
+    def finish(self, label: str, salt: str = "") -> Function:
+        parameters = ", ".join(map(str, self.arguments))
+        end = "ret void" if self._returns == VOID else f"ret {self._returns} zeroinitializer"
+        body = "\n".join(["entry:", *self._preamble, *self.lines, end, "}"])
+        attributes = 'nounwind "min-legal-vector-width"="512"'
+        rest = "\n".join([f"({parameters}) {attributes} {{", body, *self._declarations.values()])
+        name = f"jaxrnn_{label}_{hashlib.sha256((salt + rest).encode()).hexdigest()[:32]}"
+        return Function(name, f"define {self._returns} @{name}{rest}\n", tuple(self._uses))
+
+
+def _type(kind: str, lanes: int) -> str:
+    return f"<{lanes} x {kind}>" if lanes else kind
+
+
+def _literal(value: Any, kind: str) -> str:
+    if kind == FLOAT:  # LLVM spells a float as the bits of the equal double
+        return "0x" + struct.pack(">d", np.float32(value)).hex()
+    return "null" if kind == POINTER else str(int(value))

@@ -1,0 +1,195 @@
+"""The element-wise primitives on vectors of float32. `docs/performance.md` gives their errors.
+
+NaN passes through every one. Like XLA's, they count on the processor to flush subnormal numbers.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxrnn._loop.kernel.code import FLOAT, INT, Value
+from jaxrnn._loop.kernel.expressions import Node
+
+_LN2_HIGH = 0.693359375  # so few bits that its multiples are exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23 + 127  # adding it rounds, and leaves the exponent of 2**n in the low bits
+
+
+def _fma(a: Value, b: Value | float, c: Value | float) -> Value:
+    return a.intrinsic("fmuladd", b, c)
+
+
+@functools.cache
+def _fit(f: Callable[[float], float], low: float, high: float, degree: int) -> Sequence[float]:
+    """The polynomial through `f` at Chebyshev points, which is close to the best, highest first."""
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(f), degree, (low, high))
+    return series.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    first, *others = coefficients
+    return functools.reduce(lambda total, c: _fma(total, x, c), others, x.like(first))
+
+
+def _exp_remainder(r: float) -> float:
+    return sum(r**n / math.factorial(n + 2) for n in range(16))
+
+
+def _split_exp(x: Value) -> tuple[Value, Value]:
+    """`2**n` and `p`, where `exp(x) = 2**n * (1 + p)`. The first is 0 or inf for n = -127 or 128."""
+    rounded = _fma(x, 1 / math.log(2), _ROUNDER)
+    n = rounded - _ROUNDER
+    r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
+    series = _polynomial(r, _fit(_exp_remainder, -0.35, 0.35, 4))
+    return (rounded.cast("bitcast", INT) << 23).cast("bitcast", FLOAT), _fma(series, r * r, r)
+
+
+def _split_any_exp(x: Value) -> tuple[Value, Value, Value]:
+    """As `_split_exp`, with a last factor of 2 apart where `2**n` alone would overflow."""
+    scale, p = _split_exp(x.at_least(-88.0).at_most(89.0))
+    overflows = scale > 2.0**127
+    return scale.at_most(2.0**127), p, overflows.choose(2.0, x.like(1.0))
+
+
+def exp(x: Value) -> Value:
+    scale, p, last = _split_any_exp(x)
+    return (p + 1) * scale * last
+
+
+def expm1(x: Value) -> Value:
+    scale, p, last = _split_any_exp(x)
+    return _unless_tiny(x, _fma(scale, p, scale - 1) * last)
+
+
+def tanh(x: Value) -> Value:
+    scale, p = _split_exp(_abs(x + x).at_most(20.0))
+    e = _fma(scale, p, scale - 1)
+    return (e / (e + 2)).intrinsic("copysign", x)
+
+
+def logistic(x: Value) -> Value:
+    scale, p = _split_exp((-x).at_least(-80.0).at_most(89.0))
+    return 1 / _fma(scale, p + 1, 1.0)
+
+
+def _log_remainder(square: float) -> float:
+    return sum(2 * square**n / (2 * n + 3) for n in range(16))
+
+
+def log(x: Value) -> Value:
+    # x = 2**n * (1 + f), with 1 + f within a factor of sqrt(2) of 1; log(1 + f) = 2 atanh(s).
+    bits = x.cast("bitcast", INT)
+    n = (bits - int(np.float32(0.5**0.5).view(np.int32))) >> 23
+    f = (bits - (n << 23)).cast("bitcast", FLOAT) - 1
+    s, exponent = f / (f + 2), n.cast("sitofp", FLOAT)
+    tail = _fma(s * s, _polynomial(s * s, _fit(_log_remainder, 0.0, 0.03, 3)), -f)
+    result = _fma(exponent, _LN2_HIGH, f + _fma(s, tail, exponent * _LN2_LOW))
+    special = x.equals(0).choose(-math.inf, (x < 0).choose(math.nan, x))
+    return ((x > 0) & (x < math.inf)).choose(result, special)
+
+
+def log1p(x: Value) -> Value:
+    rounded = x + 1
+    lost = (x - (rounded - 1)) / rounded
+    return _unless_tiny(x, log(rounded) + ((rounded > 0) & (x < 2.0**24)).choose(lost, 0.0))
+
+
+def _scaled_erfc(u: float) -> float:
+    x = 2 * (1 + u) / (1 - u)
+    return math.erfc(x) * math.exp(x * x) * (x + 0.5)
+
+
+def _erfc_of_size(size: Value) -> Value:
+    x = size.at_most(10.0)
+    # The square of the high bits is exact, so the rounding of x * x does not reach the exponential.
+    high = (x.cast("bitcast", INT) & -(2**12)).cast("bitcast", FLOAT)
+    gaussian = exp(-high * high) * exp((high - x) * (high + x))
+    return (
+        _polynomial((x - 2) / (x + 2), _fit(_scaled_erfc, -1.0, 2 / 3, 11)) / (x + 0.5) * gaussian
+    )
+
+
+def erfc(x: Value) -> Value:
+    tail = _erfc_of_size(_abs(x))
+    return (x < 0).choose(2 - tail, tail)
+
+
+def _erf_ratio(square: float) -> float:
+    return math.erf(square**0.5) / square**0.5 - 1
+
+
+def erf(x: Value) -> Value:
+    near_zero = _fma(x, _polynomial(x * x, _fit(_erf_ratio, 0.0, 1.0, 6)), x)
+    return (_abs(x) < 1).choose(near_zero, (1 - _erfc_of_size(_abs(x))).intrinsic("copysign", x))
+
+
+def _unless_tiny(x: Value, result: Value) -> Value:
+    """Keeps the sign of zero."""
+    return x.equals(0).choose(x, result)
+
+
+def _abs(x: Value) -> Value:
+    return x.intrinsic("fabs")
+
+
+def _integer_pow(x: Value, exponent: int) -> Value:
+    if exponent <= 0:
+        return 1 / _integer_pow(x, -exponent) if exponent else x.like(1.0)
+    if exponent == 1:
+        return x
+    half = _integer_pow(x, exponent // 2)
+    return half * half * x if exponent % 2 else half * half
+
+
+def _intrinsic(name: str) -> Callable[..., Value]:
+    return lambda x, *others: x.intrinsic(name, *others)
+
+
+_COSTLY: dict[str, Callable[..., Value]] = {
+    **{f.__name__: f for f in (exp, expm1, tanh, logistic, log, log1p, erf, erfc)},
+    **{name: _intrinsic(name) for name in ("sin", "cos", "pow")},  # the C library's, lane by lane
+    "div": operator.truediv,
+    "sqrt": _intrinsic("sqrt"),
+    "rsqrt": lambda x: 1 / x.intrinsic("sqrt"),
+}
+_BOOLEAN: dict[str, Callable[..., Value]] = {
+    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "xor")},
+    "eq": Value.equals,
+    "ne": lambda a, b: ~a.equals(b),
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+    "is_finite": lambda x: _abs(x) < math.inf,
+}
+ELEMENTWISE: dict[str, Callable[..., Value]] = {
+    **_COSTLY,
+    **_BOOLEAN,
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
+    **{name: _intrinsic(name) for name in ("floor", "ceil")},
+    "add_any": operator.add,
+    "abs": _abs,
+    "max": _intrinsic("maximum"),
+    "min": _intrinsic("minimum"),
+    "clamp": lambda low, x, high: x.intrinsic("maximum", low).intrinsic("minimum", high),
+    "sign": lambda x: (x > 0).choose(1.0, (x < 0).choose(-1.0, x)),
+    "square": lambda x: x * x,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "integer_pow": _integer_pow,
+    "select_n": lambda which, otherwise, if_set: which.choose(if_set, otherwise),
+}
+
+
+def is_costly(op: str) -> bool:
+    """Whether keeping the result is cheaper than computing it again."""
+    return op in _COSTLY
+
+
+def is_boolean(node: Node) -> bool:
+    while node.op == "select_n":
+        node = node.inputs[1]
+    if node.op == "read":
+        return hasattr(node.detail.source, "slot") and node.detail.source.slot.type.dtype == bool
+    return node.op in _BOOLEAN or isinstance(node.detail, bool)

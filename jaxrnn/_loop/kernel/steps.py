@@ -1,0 +1,186 @@
+"""The forward step, and `jax.vjp` of it, each as a kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrnn._loop.backend import BackwardPass, Cotangents, Flow, ForwardPass, Progress, Refusal
+from jaxrnn._loop.kernel import expressions as ex
+from jaxrnn._loop.kernel.calls import Kernel, left_to_xla
+from jaxrnn._loop.kernel.expressions import Axes, Buffer, Joined, Outer, Piece, Pieces, Role
+from jaxrnn._loop.kernel.rows import Row, Rows
+from jaxrnn._loop.loop import Loop
+from jaxrnn._loop.program import Kind, Slot, Values, among, bind, evaluate, pick
+from jaxrnn._types import Array, Flat, Shape, zeros_of
+
+_MAX_PREPARED = 2  # times the size of what the loop holds for each step in any case
+
+
+def batch_shape(loop: Loop) -> Shape:
+    """The mask's shape. Without one it is a guess, which the analysis then proves or refuses."""
+    if loop.settings.masked:
+        return loop.program.x[0].type.shape
+    shapes = [slot.type.shape for slot in loop.program.state or loop.program.y]
+    return max(shapes, key=len, default=())[:-1]
+
+
+class _Step:
+    """A traced step, with the buffers that it reads and the results that it must give."""
+
+    def __init__(self, loop: Loop, function: Flat, more_inputs: Sequence[Slot] = ()):
+        self.loop, program = loop, loop.program
+        self.rows = rows = Rows(function, [*program.inputs, *more_inputs], batch_shape(loop))
+        self.results: dict[Buffer, Pieces] = {}
+        self.by_xla: list[Slot] = []
+        for slot in program.x:
+            if slot.type.dtype in (jnp.float32, jnp.bool) and rows.leading_axes(slot) is not None:
+                self.read(slot, rows.buffer(slot, Role.INPUT))
+        if loop.settings.masked:  # the kernel visits real steps only
+            mask = program.x[0]
+            rows.rows[mask] = rows.rows[mask]._replace(pieces=(Piece(ex.constant(True), 1),))
+
+    def read(self, slot: Slot, buffer: Buffer) -> None:
+        pieces = ex.whole(buffer)
+        is_state = buffer.role is Role.STATE
+        self.rows.rows[slot] = Row(buffer.axes, ex.whole(Joined(pieces)) if is_state else pieces)
+
+    def carry(self, old: Slot, new: Slot) -> Buffer:
+        buffer = self.rows.buffer(old, Role.STATE)
+        self.results[buffer] = self.rows.pieces(new, buffer.axes)
+        return buffer
+
+    def give(self, slot: Slot, role: Role) -> Buffer | None:
+        """Asks for a value at every step. There is no buffer if XLA computes it."""
+        if self.rows.is_left_to_xla(slot):
+            self.by_xla.append(slot)
+            return None
+        axes, pieces = self.rows.row(slot)
+        self.results[buffer := self.rows.buffer(slot, role, axes)] = pieces
+        return buffer
+
+    def build(self, reverse: bool, outers: Sequence[Outer] = ()) -> Kernel:
+        loop, program = self.loop, self.loop.program
+        settings = loop.settings._replace(reverse=reverse)
+        self.kernel = Kernel(self.rows, settings, self.results, outers)
+        prepared = {s for s in self.kernel.inputs if s.kind == Kind.INPUT} - set(program.x)
+        held = *program.x, *program.y, *program.state, *loop.recorded
+        if _bytes(prepared) > _MAX_PREPARED * _bytes(held):
+            raise Refusal("XLA would have to keep a large function of the input for every step")
+        slots = [*self.kernel.inputs, *(buffer.slot for buffer in self.results)]
+        everywhere = frozenset().union(*(slot.type.mat.varying for slot in slots))
+        if any(buffer.slot.type.mat.varying != everywhere for buffer in self.results):
+            raise Refusal("some of its results vary over the mesh, and others do not")
+        return self.kernel
+
+    def run(self, weights: Values, xs: Values, others: Values) -> None:
+        num_steps = self.loop.settings.num_steps
+        slots = [slot for slot in self.kernel.inputs if slot not in others] + self.by_xla
+        self.arrays = left_to_xla(self.rows, slots, weights, xs, num_steps)
+        mask = xs[self.loop.program.x[0]] if self.loop.settings.masked else None
+        self.found = self.kernel(self.arrays | others, mask)
+
+    def result(self, slot: Slot, key: Buffer | Outer | None) -> Array:
+        if key is not None:
+            return self.kernel.restored(key, self.found[key], slot)
+        return jnp.broadcast_to(self.arrays[slot], (self.loop.settings.num_steps, *slot.type.shape))
+
+
+def _forward_step(loop: Loop, kept: Sequence[Slot]) -> _Step:
+    """Its outputs are the new state, and then the values of `kept`."""
+    program = loop.program
+
+    def function(*inputs: Array) -> list[Array]:
+        return evaluate(program.ops, [*program.new_state, *kept], bind(program.inputs, inputs))
+
+    step = _Step(loop, function)
+    for slot in program.state:
+        step.read(slot, step.rows.buffer(slot, Role.STATE))
+    step.rows.analyse()
+    return step
+
+
+def forward(loop: Loop, ys: tuple[int, ...], record: bool) -> tuple[Kernel, ForwardPass]:
+    program, taped = loop.program, loop.recorded if record else []
+    step = _forward_step(loop, [*(program.y[i] for i in ys), *taped])
+    outputs = iter(step.rows.outputs)
+    states = {old: step.carry(old, next(outputs)) for old in program.state}
+    given = {i: (slot := next(outputs), step.give(slot, Role.OUTPUT)) for i in ys}
+    recorded = {s: (slot := next(outputs), step.give(slot, Role.TAPE)) for s in taped}
+
+    def run(weights: Values, state: Values, xs: Values) -> Progress:
+        step.run(weights, xs, state)
+        return Progress(
+            {slot: step.result(slot, buffer) for slot, buffer in states.items()},
+            {i: step.result(*entry) for i, entry in given.items()},
+            {slot: step.result(*entry) for slot, entry in recorded.items()},
+        )
+
+    return step.build(loop.settings.reverse), run
+
+
+def taped_axes(loop: Loop) -> dict[Slot, Axes]:
+    """Where the batch axes are in each value that the kernel tapes. XLA computes the others."""
+    rows = _forward_step(loop, loop.recorded).rows
+    pairs = zip(loop.recorded, rows.outputs[len(loop.program.state) :], strict=True)
+    return {slot: rows.row(own).axes for slot, own in pairs if not rows.is_left_to_xla(own)}
+
+
+def backward(loop: Loop, flow: Flow) -> tuple[Kernel, BackwardPass]:
+    program, axes = loop.program, taped_axes(loop)
+    weights, state, x = (among(g, flow.active) for g in (program.weights, program.state, program.x))
+    new_state = dict(zip(program.state, program.new_state, strict=True))
+    ends = [*(new_state[slot] for slot in state), *(program.y[i] for i in flow.ys)]
+    d_ends = [Slot(slot.type.to_tangent_aval(), Kind.RECURRENT) for slot in ends]
+    d_state, d_ys = d_ends[: len(state)], d_ends[len(state) :]
+
+    def function(*inputs: Array) -> list[Array]:
+        known = bind(program.inputs, inputs[: len(program.inputs)])
+        known |= {
+            slot: zeros_of(slot.type) for slot in loop.unread_state if slot not in flow.active
+        }
+
+        def with_taped(varied: Values) -> Any:
+            values = evaluate(program.ops, [*ends, *axes], known | varied)
+            return values[: len(ends)], values[len(ends) :]
+
+        _, pull, taped = jax.vjp(with_taped, pick(known, weights + state + x), has_aux=True)
+        (found,) = pull(list(inputs[len(program.inputs) :]))
+        return [*taped, *(found[slot] for slot in state + x + weights)]
+
+    step = _Step(loop, function, d_ends)
+    rows, outputs = step.rows, iter(step.rows.outputs)
+    taped = {slot: next(outputs) for slot in axes}
+    for slot, own in taped.items():
+        step.read(own, rows.buffer(slot, Role.INPUT, axes[slot]))
+    for slot in d_ends:
+        step.read(slot, rows.buffer(slot, Role.STATE if slot in d_state else Role.INPUT))
+    rows.analyse()
+
+    states = {s: (d, step.carry(d, next(outputs))) for s, d in zip(state, d_state, strict=True)}
+    given = {s: (slot := next(outputs), step.give(slot, Role.OUTPUT)) for s in x}
+    d_weights = list(outputs)
+    totals: dict[Slot, Any] = rows.totals(d_weights)
+    for slot, total in totals.items():
+        if isinstance(total, Row):
+            totals[slot] = step.give(slot, Role.SUM)
+
+    def run(
+        fixed: Values, xs: Values, tape: Values, d_last: Values, d_given: dict[int, Array]
+    ) -> Cotangents:
+        cotangents = [*(d_last[slot] for slot in state), *(d_given[i] for i in flow.ys)]
+        step.run(fixed, xs, pick(tape, taped) | bind(d_ends, cotangents))
+        sums = {slot: step.result(slot, key) for slot, key in totals.items()}
+        return Cotangents(
+            bind(weights, evaluate(rows.ops, d_weights, sums)),
+            {slot: step.result(*entry) for slot, entry in states.items()},
+            {slot: step.result(*entry) for slot, entry in given.items()},
+        )
+
+    outers = [total for total in totals.values() if isinstance(total, Outer)]
+    return step.build(not loop.settings.reverse, outers), run
+
+
+def _bytes(slots: Any) -> int:
+    return sum(slot.type.size * slot.type.dtype.itemsize for slot in slots)
