@@ -10,6 +10,7 @@ From a step to stages:
 From stages to code:
 
     walk         the loop: which rows a thread takes, and the stages on its real steps
+    maps         element-wise work on one row
     functions    the element-wise primitives on vectors
     products     matrix products, and packing the weights for them
     code         writing LLVM IR

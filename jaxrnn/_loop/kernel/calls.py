@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxrnn._loop.backend import Refusal
 from jaxrnn._loop.kernel import ffi, machine, products, walk
-from jaxrnn._loop.kernel.expressions import Axes, Buffer, Matrix, Outer, Pieces, Product, Role
+from jaxrnn._loop.kernel.expressions import Axes, Buffer, Matrix, Outer, Pieces
 from jaxrnn._loop.kernel.products import Panels
 from jaxrnn._loop.kernel.rows import Rows
 from jaxrnn._loop.kernel.stages import Map, all_of, schedule
@@ -21,6 +21,7 @@ from jaxrnn._types import Array, Shape, distribute_like, over_time
 
 _WORK_PER_JOB = 2**22  # multiplications: about twice what waking a thread costs
 _CORE_CACHE_BYTES = 2**19  # a modest level 2 cache
+_TILE_CELLS = 128  # enough to repay a pass over the matrices, and few enough to stay in the cache
 _XLA_TILE_BYTES = 2**22
 
 
@@ -63,9 +64,7 @@ class Kernel:
         )
         parts = max(parts, 1)
 
-        # A tile's scratch should stay in the cache, but it must also repay a pass over the matrices.
-        budget = max(_CORE_CACHE_BYTES // 2, 2 * matrices) // (4 * self.memory.strides[walk.TILE])
-        capacity, own_rows = min(max(budget, 32), 512), -(-group_rows // parts)
+        capacity, own_rows = _TILE_CELLS, -(-group_rows // parts)
         capacity -= capacity % own_rows if own_rows < capacity else 0
         capacity = min(capacity, own_rows * num_steps)
         return Sizes(

@@ -6,7 +6,6 @@ import sys
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxrnn._loop.backend import BackwardPass, Flow, ForwardPass, Refusal, Target
 from jaxrnn._loop.kernel import machine, steps

@@ -181,10 +181,10 @@ class Pointer:
         zero, is_volatile = code.constant(0, BYTE), code.constant(False, BOOL)
         code.call("llvm.memset.p0.i64", self, zero, code.index(count) * 4, is_volatile)
 
-    def prefetch(self, locality: int) -> None:
-        """A hint, which may point anywhere. 3 is the nearest cache."""
+    def prefetch(self) -> None:
+        """A hint, which may point anywhere."""
         code = self.address.code
-        code.call("llvm.prefetch.p0", self, *(code.constant(n, INT) for n in (0, locality, 1)))
+        code.call("llvm.prefetch.p0", self, *(code.constant(n, INT) for n in (0, 3, 1)))
 
 
 class Variable:

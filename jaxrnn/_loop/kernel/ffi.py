@@ -216,7 +216,8 @@ def _ask_for_huge_pages(buffer: Value) -> None:
     with code.loop(0, field("rank", INDEX).load()) as axis:
         size.value *= (Pointer(field("dims").load(), INDEX) + axis).load()
     data = field("data", INDEX).load()
-    start, stop = (data + (_HUGE_PAGE - 1)) & -_HUGE_PAGE, (data + size.value) & -_HUGE_PAGE
-    with code.when(stop > start):
+    # Whole pages, since XLA puts its buffers side by side. Advice changes no content.
+    start, stop = data & -_HUGE_PAGE, (data + size.value + (_HUGE_PAGE - 1)) & -_HUGE_PAGE
+    with code.when(size.value >= _HUGE_PAGE):
         advice = code.constant(_MADV_HUGEPAGE, INT)
         code.call("madvise", start.cast("inttoptr", POINTER), stop - start, advice, like=advice)

@@ -9,6 +9,7 @@ from typing import Any
 from jaxrnn._extras import require
 from jaxrnn._loop.kernel.code import Function
 
+LINE = 16  # floats in a cache line
 # Machine code must outlive every executable that calls it, so none is ever freed.
 _ADDRESSES: dict[str, int] = {}
 LOCK = threading.RLock()

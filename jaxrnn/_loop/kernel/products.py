@@ -5,6 +5,7 @@ in registers, and reads the panel from top to bottom.
 """
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -20,10 +21,10 @@ from jaxrnn._loop.kernel.code import (
     Value,
     Variable,
 )
-from jaxrnn._loop.kernel.machine import Machine
+from jaxrnn._loop.kernel.machine import LINE, Machine
 from jaxrnn._types import Array
 
-_BLOCK_BYTES = 2**15  # of a panel: what a first-level cache keeps while the rows pass by
+_BLOCK_BYTES = 2**17  # of a panel: what any level 2 cache keeps while the rows pass by
 _MAX_ROWS = 8  # each needs a register for its address
 _BYTES_PER_JOB = 2**20  # packing less takes no longer than waking a thread
 
@@ -94,13 +95,15 @@ def _multiply(panels: Panels) -> Function:
         columns = [(p, v * lanes) for p in range(num_panels) for v in range(panels.vectors)]
         sums = [[Variable(code.constant(0, FLOAT, lanes)) for _ in columns] for _ in range(height)]
         left, right = Pointer(a) + row * a_down, Pointer(w) + panel * w_across
+        corner = Pointer(out) + row * out_down + panel * panels.panel_width
+        for r, n in itertools.product(range(height), range(0, len(columns) * lanes, LINE)):
+            (corner + out_down * r + n).prefetch()
         with code.loop(start, stop) as k:
             weights = [(right + k * w_down + w_across * p + v).load(lanes) for p, v in columns]
             for r, line in enumerate(sums):
                 factor = (left + k * a_across + a_down * r).load().splat(lanes)
                 for total, weight in zip(line, weights, strict=True):
                     total.value = factor.intrinsic("fmuladd", weight, total.value)
-        corner = Pointer(out) + row * out_down + panel * panels.panel_width
         places = [
             (corner + out_down * r + n * lanes, total)
             for r, line in enumerate(sums)

@@ -9,12 +9,10 @@ import collections
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxrnn._loop.kernel import expressions as ex
 from jaxrnn._loop.kernel import ffi, products
 from jaxrnn._loop.kernel.code import (
     BOOL,
     BYTE,
-    FLOAT,
     INDEX,
     INT,
     Function,
@@ -25,20 +23,17 @@ from jaxrnn._loop.kernel.code import (
 from jaxrnn._loop.kernel.expressions import (
     Buffer,
     Matrix,
-    Node,
     Outer,
     Product,
-    Reduction,
     Role,
     Source,
 )
-from jaxrnn._loop.kernel.functions import ELEMENTWISE
-from jaxrnn._loop.kernel.machine import Machine
+from jaxrnn._loop.kernel.machine import LINE, Machine
+from jaxrnn._loop.kernel.maps import write_map
 from jaxrnn._loop.kernel.products import Panels, Strided
 from jaxrnn._loop.kernel.stages import Map, Phase, Stages, all_of, touched_by
 
-LINE = 16  # floats in a cache line
-_IDENTITIES = {"add": 0.0, "max": float("-inf"), "min": float("inf")}
+_PREFETCH_CELLS = 3  # a map reads a row in several places at once, which no processor foresees
 MASK, CELLS, TILE, ROUND = "mask", "cells", "tile", "round"
 
 
@@ -247,77 +242,14 @@ class _Tile(_Job):
                 )
 
     def _map(self, stage: Map, cell: Value, first: Value) -> None:
-        t, row = self._coordinate(cell, 0), self._coordinate(cell, 1)
-        places = {
-            s: self.in_buffer(s, t, row)
-            if isinstance(s, Buffer)
-            else self._scratch(s, cell, first).start
-            for s in touched_by(stage)
-        }
-        nodes = ex.nodes_of(write.node for write in stage.writes)
-        spread = {
-            node: (places[node.detail.source] + node.detail.offset).load()
-            for node in nodes
-            if node.op == "read" and node.detail.is_spread
-        }
-        # Two registers' worth at once gives the processor two chains of work to overlap.
-        lanes = self.machine.lanes * (self.machine.registers // 16)
-        totals = {
-            write.target: Variable(
-                self.constant(_IDENTITIES[write.target.op], FLOAT, self.machine.lanes)
-            )
-            for write in stage.writes
-            if isinstance(write.target, Reduction)
-        }
-
-        def run(column: Value, width: int) -> None:
-            lanes = width + -width % self.machine.lanes
-            inside = [lane < width for lane in range(lanes)]
-            mask = None if all(inside) else self.constant(inside, BOOL, lanes)
-
-            def leaf(node: Node) -> Value:
-                if node.op == "constant":
-                    return self.constant(
-                        node.detail, BOOL if isinstance(node.detail, bool) else FLOAT, lanes
-                    )
-                source, offset, is_spread = node.detail
-                found = (
-                    spread[node].splat(lanes)
-                    if is_spread
-                    else (places[source] + column + offset).load(lanes, mask)
-                )
-                return ~found.equals(0) if found.kind == BYTE else found
-
-            values: dict[Node, Value] = {}
-            for node in nodes:
-                operands = [
-                    *map(values.__getitem__, node.inputs),
-                    *[node.detail] * (node.detail is not None),
-                ]
-                values[node] = ELEMENTWISE[node.op](*operands) if node.inputs else leaf(node)
-            for target, offset, node in stage.writes:
-                value, place = values[node], places[target] + column + offset
-                if isinstance(target, Reduction):
-                    value = value if mask is None else mask.choose(value, _IDENTITIES[target.op])
-                    for part in _parts(value, self.machine.lanes):
-                        totals[target].value = ELEMENTWISE[target.op](totals[target].value, part)
-                elif isinstance(target, Buffer) and target.role is Role.SUM:
-                    place.store(place.load(lanes, mask) + value, mask)
-                else:
-                    place.store(value, mask)
-
-        rest = stage.width % lanes
-        if stage.width > rest:
-            with self.loop(0, stage.width - rest, lanes) as column:
-                run(column, lanes)
-        if rest:
-            run(self.index(stage.width - rest), rest)
-        for target, total in totals.items():
-            value = total.value
-            while value.lanes > 1:
-                value = ELEMENTWISE[target.op](*_parts(value, value.lanes // 2))
-            places[target].store(value)
-
-
-def _parts(vector: Value, lanes: int) -> list[Value]:
-    return [vector.shuffle(vector, range(i, i + lanes)) for i in range(0, vector.lanes, lanes)]
+        later = (cell + _PREFETCH_CELLS).at_most(self.arguments[2] - 1)
+        here, there = ([self._coordinate(c, which) for which in (0, 1)] for c in (cell, later))
+        places, next_places = {}, {}
+        for source in touched_by(stage):
+            if not isinstance(source, Buffer):
+                places[source] = self._scratch(source, cell, first).start
+                continue
+            places[source] = self.in_buffer(source, *here)
+            if source.by_time and source.by_row:
+                next_places[source] = self.in_buffer(source, *there)
+        write_map(self, stage, self.machine.lanes, places, next_places)
