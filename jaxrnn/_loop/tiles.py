@@ -47,6 +47,13 @@ def write(buffers: PyTree, index: Index, values: PyTree) -> PyTree:
     return jax.tree.map(lambda buffer, value: put(buffer, value, index, 0), buffers, values)
 
 
+def even_size(longest: int, num_steps: int) -> int:
+    """A shorter last tile is compiled separately, so a divisor is worth a less exact size."""
+    return next(
+        (size for size in range(longest, longest // 2, -1) if num_steps % size == 0), longest
+    )
+
+
 def skips_padding(loop: Loop, target: Target) -> bool:
     """Whether to leave out tiles of padding at either end.
 

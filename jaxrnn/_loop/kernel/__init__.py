@@ -9,7 +9,9 @@ From a step to stages:
 
 From stages to code:
 
+    memory       where each value is
     walk         the loop: which rows a thread takes, and the stages on its real steps
+    teams        several threads on the same rows
     maps         element-wise work on one row
     functions    the element-wise primitives on vectors
     products     matrix products, and packing the weights for them
@@ -18,7 +20,8 @@ From stages to code:
 
 From code to results:
 
-    calls        laying out arrays, and sizing the work
+    sizing       how many threads a call gets
+    calls        laying out arrays by rows
     ffi          calling from XLA, on its threads
     choice       where the kernel may run, and where it pays
 """

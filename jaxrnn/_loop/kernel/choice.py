@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrnn._loop.backend import BackwardPass, Flow, ForwardPass, Refusal, Target
-from jaxrnn._loop.kernel import machine, steps
+from jaxrnn._loop.kernel import machine, sizing, steps
 from jaxrnn._loop.kernel.calls import Kernel
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.program import Values, bind, evaluate
@@ -83,5 +83,9 @@ def _check_can_run(loop: Loop, target: Target) -> None:
 
 
 def _check_pays(loop: Loop, target: Target, kernel: Kernel) -> None:
-    if loop.settings.options.backend is None:
-        pass
+    if loop.settings.options.backend is not None:
+        return
+    if kernel.copies_matrices:
+        raise Refusal("the kernel would copy its matrices for each member of an outer vmap")
+    if reason := sizing.why_slower(kernel.stages, kernel.sizes, target.members):
+        raise Refusal(reason)

@@ -1,4 +1,4 @@
-"""Writes LLVM IR with Python's operators, so that generated code reads like the code it stands for."""
+"""Writes LLVM IR with Python's operators, so that a generator reads like what it generates."""
 
 import contextlib
 import dataclasses
@@ -181,6 +181,11 @@ class Pointer:
         zero, is_volatile = code.constant(0, BYTE), code.constant(False, BOOL)
         code.call("llvm.memset.p0.i64", self, zero, code.index(count) * 4, is_volatile)
 
+    def add_atomically(self, change: int) -> Value:
+        """Changes a counter that threads share, and returns what it was."""
+        text = f"atomicrmw add {self.address}, i64 {change} acq_rel"
+        return self.address.code.emit(INDEX, 0, text)
+
     def prefetch(self) -> None:
         """A hint, which may point anywhere."""
         code = self.address.code
@@ -203,11 +208,20 @@ class Variable:
 
 
 @dataclasses.dataclass(frozen=True)
+class Machine:
+    cpu: str
+    features: str
+    lanes: int  # floats in a vector register
+    registers: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Function:
-    """Finished IR. Its name is a hash of its text, and so of all that it calls."""
+    """Finished IR. Its name is a hash of its machine and its text, and so of all that it calls."""
 
     name: str
     text: str
+    machine: Machine
     uses: tuple["Function", ...]
 
 
@@ -305,14 +319,14 @@ class Code:
         self.lines.append(instruction)
         self._start(self._fresh())
 
-    def finish(self, label: str, salt: str = "") -> Function:
+    def finish(self, label: str, machine: Machine) -> Function:
         parameters = ", ".join(map(str, self.arguments))
         end = "ret void" if self._returns == VOID else f"ret {self._returns} zeroinitializer"
         body = "\n".join(["entry:", *self._preamble, *self.lines, end, "}"])
         attributes = 'nounwind "min-legal-vector-width"="512"'
         rest = "\n".join([f"({parameters}) {attributes} {{", body, *self._declarations.values()])
-        name = f"jaxrnn_{label}_{hashlib.sha256((salt + rest).encode()).hexdigest()[:32]}"
-        return Function(name, f"define {self._returns} @{name}{rest}\n", tuple(self._uses))
+        name = f"jaxrnn_{label}_{hashlib.sha256((repr(machine) + rest).encode()).hexdigest()[:32]}"
+        return Function(name, f"define {self._returns} @{name}{rest}\n", machine, tuple(self._uses))
 
 
 def _type(kind: str, lanes: int) -> str:

@@ -71,6 +71,10 @@ class Matrix:
     width: int
     is_transposed: bool
 
+    @property
+    def is_shared(self) -> bool:
+        return all(axis is None for axis in self.axes)
+
 
 @dataclasses.dataclass(frozen=True)
 class Joined:

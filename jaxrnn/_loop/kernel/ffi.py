@@ -22,11 +22,11 @@ from jaxrnn._loop.kernel.code import (
     POINTER,
     Code,
     Function,
+    Machine,
     Pointer,
     Value,
     Variable,
 )
-from jaxrnn._loop.kernel.machine import Machine
 from jaxrnn._types import Array, Shape
 
 VERSION = 0, 3
@@ -56,10 +56,10 @@ _REGISTERED: set[str] = set()
 
 
 class Job(Code):
-    """The body of a call, `(buffers, job)`. Its first buffer holds sizes, the count of jobs first."""
+    """The body of a call, `(buffers, job)`. The first buffer holds the call's `sizes`."""
 
-    def __init__(self, *more: str):
-        super().__init__(POINTER, INDEX, *more)
+    def __init__(self, *more: str, **options: str):
+        super().__init__(POINTER, INDEX, *more, **options)
         self.number = self.arguments[1]
 
     def buffer(self, position: int, kind: str = "float") -> Pointer:
@@ -72,20 +72,19 @@ class Job(Code):
 
 def call(
     body: Function,
-    target: Machine,
     sizes: Sequence[int],
     arguments: Sequence[Array],
     results: Sequence[Shape],
     aliases: dict[int, int],
 ) -> Sequence[Array]:
-    """Runs `body` for each of `sizes[0]` jobs. `aliases` maps arguments to the results they start."""
-    code = Code(POINTER, returns=POINTER)
+    """Runs `body` for each of `sizes[0]` jobs. `aliases` makes arguments start results."""
+    code, target = Code(POINTER, returns=POINTER), body.machine
     error = code.call(_launch(target), code.arguments[0], code.address_of(body), like=_null(code))
     code.leave(f"ret {error}")
-    handler = code.finish("kernel", repr(target))
+    handler = code.finish("kernel", target)
     with machine.LOCK:
         if handler.name not in _REGISTERED:
-            address = ctypes.c_void_p(machine.address_of(handler, target))
+            address = ctypes.c_void_p(machine.address_of(handler))
             jax.ffi.register_ffi_target(handler.name, jax.ffi.pycapsule(address), "cpu")
             _REGISTERED.add(handler.name)
     return jax.ffi.ffi_call(
@@ -114,28 +113,22 @@ def _ask(api: Value, function: str, *fields: Any) -> tuple[Value, Pointer]:
     return code.call(callee, words, like=_null(code)), words + 2
 
 
-def _count(record: Pointer, word: int, change: int) -> Value:
-    """Changes a shared counter, and returns what it was."""
-    place = record + word
-    return place.address.code.emit(INDEX, 0, f"atomicrmw add {place.address}, i64 {change} acq_rel")
-
-
 @functools.cache
 def _work(target: Machine) -> Function:
     code = Code(POINTER)
     record = Pointer(code.arguments[0], POINTER)
     jobs, job = (
         (Pointer(record.address, INDEX) + _JOBS).load(),
-        Variable(_count(record, _CLAIMED, 1)),
+        Variable((record + _CLAIMED).add_atomically(1)),
     )
     with code.as_long_as(lambda: job.value < jobs):
         code.call((record + _BODY).load(), record + _BUFFERS, job.value)
-        with code.when(_count(record, _UNFINISHED, -1).equals(1) & (jobs > 1)):
+        with code.when((record + _UNFINISHED).add_atomically(-1).equals(1) & (jobs > 1)):
             _ask((record + _API).load(), "Future_SetAvailable", (record + _FUTURE).load())
-        job.value = _count(record, _CLAIMED, 1)
-    with code.when(_count(record, _HOLDERS, -1).equals(1)):
+        job.value = (record + _CLAIMED).add_atomically(1)
+    with code.when((record + _HOLDERS).add_atomically(-1).equals(1)):
         code.call("free", record)
-    return code.finish("work", repr(target))
+    return code.finish("work", target)
 
 
 @functools.cache
@@ -188,9 +181,9 @@ def _launch(target: Machine) -> Function:
         error, _ = _ask(api, "ThreadPool_Schedule", field("ctx").load(), task, address)
         with code.when(~error.equals(0)):  # there is no pool, so this thread takes that job too
             _ask(api, "Error_Destroy", error)
-            _count(record, _HOLDERS, -1)
+            (record + _HOLDERS).add_atomically(-1)
     code.call(_work(target), record)
-    return code.finish("launch", repr(target))
+    return code.finish("launch", target)
 
 
 def _answer_metadata_query(extension: Value) -> None:
@@ -210,7 +203,7 @@ def _answer_metadata_query(extension: Value) -> None:
 
 
 def _ask_for_huge_pages(buffer: Value) -> None:
-    """XLA maps large results afresh for each call, and small pages would fault 500 times as often."""
+    """XLA maps large results afresh for each call, and small pages fault 500 times as often."""
     code, field = buffer.code, functools.partial(_field, buffer, "Buffer")
     size = Variable(code.index(4))
     with code.loop(0, field("rank", INDEX).load()) as axis:

@@ -39,7 +39,7 @@ def _exp_remainder(r: float) -> float:
 
 
 def _split_exp(x: Value) -> tuple[Value, Value]:
-    """`2**n` and `p`, where `exp(x) = 2**n * (1 + p)`. The first is 0 or inf for n = -127 or 128."""
+    """`2**n` and `p`, where `exp(x) = 2**n * (1 + p)`. For n = -127 or 128, that is 0 or inf."""
     rounded = _fma(x, 1 / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER
     r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))

@@ -1,26 +1,19 @@
 """The processor, and compiling for it in this process."""
 
-import dataclasses
 import functools
 import os
 import threading
 from typing import Any
 
 from jaxrnn._extras import require
-from jaxrnn._loop.kernel.code import Function
+from jaxrnn._loop.kernel.code import Function, Machine
 
 LINE = 16  # floats in a cache line
+CORE_CACHE_BYTES = 2**19  # a modest level 2 cache
+CAN_YIELD = hasattr(os, "sched_yield")
 # Machine code must outlive every executable that calls it, so none is ever freed.
 _ADDRESSES: dict[str, int] = {}
 LOCK = threading.RLock()
-
-
-@dataclasses.dataclass(frozen=True)
-class Machine:
-    cpu: str
-    features: str
-    lanes: int  # floats in a vector register
-    registers: int
 
 
 @functools.cache
@@ -63,9 +56,9 @@ def _engine() -> Any:
     return engine
 
 
-def optimised(function: Function, machine: Machine) -> Any:
+def optimised(function: Function) -> Any:
     """The function's LLVM module. It is written in vectors already, and needs only tidying."""
-    llvm, target = _llvm(), _target(machine)
+    llvm, target = _llvm(), _target(function.machine)
     module = llvm.parse_assembly(function.text)
     module.triple, module.data_layout = target.triple, str(target.target_data)
     module.verify()
@@ -79,13 +72,13 @@ def optimised(function: Function, machine: Machine) -> Any:
     return module
 
 
-def address_of(function: Function, machine: Machine) -> int:
+def address_of(function: Function) -> int:
     """Compiles the function and those that it uses, each once in a process."""
     with LOCK:
         if function.name not in _ADDRESSES:
             for used in function.uses:
-                address_of(used, machine)
-            compiled = _target(machine).emit_object(optimised(function, machine))
+                address_of(used)
+            compiled = _target(function.machine).emit_object(optimised(function))
             _engine().add_object_file(_llvm().ObjectFileRef.from_data(compiled))
             _engine().finalize_object()
             _ADDRESSES[function.name] = _engine().get_function_address(function.name)

@@ -17,11 +17,12 @@ from jaxrnn._loop.kernel.code import (
     POINTER,
     Code,
     Function,
+    Machine,
     Pointer,
     Value,
     Variable,
 )
-from jaxrnn._loop.kernel.machine import LINE, Machine
+from jaxrnn._loop.kernel.machine import LINE, num_threads
 from jaxrnn._types import Array
 
 _BLOCK_BYTES = 2**17  # of a panel: what any level 2 cache keeps while the rows pass by
@@ -69,6 +70,7 @@ class Strided(NamedTuple):
 
 def multiply(
     panels: Panels,
+    part: tuple[Value, Value],
     rows: Value | int,
     depth: Value | int,
     left: Strided,
@@ -76,10 +78,13 @@ def multiply(
     result: Strided,
     adds: bool,
 ) -> None:
-    """Writes a call that sets `result [rows, panels.width]` to `left @ right`, or adds that."""
+    """Writes a call that sets a range of `result`'s panels to `left @ right`, or adds that."""
     function = _multiply(panels._replace(count=0))
     code = left.start.address.code
-    code.call(function, rows, depth, panels.count, int(adds), *left, *right, *result[:2])
+    first, stop = part
+    right = right._replace(start=right.start + first * right.across)
+    out = result.start + first * panels.panel_width
+    code.call(function, rows, depth, stop - first, int(adds), *left, *right, out, result.down)
 
 
 @functools.cache
@@ -136,18 +141,18 @@ def _multiply(panels: Panels) -> Function:
             for case in range(1, panels.rows + 1):
                 with code.when(height.equals(case)):
                     tile(row, case, panel, 1, start)
-    return code.finish("multiply", repr(panels.machine))
+    return code.finish("multiply", panels.machine)
 
 
-def pack(matrices: Array, is_transposed: bool, panels: Panels, threads: int) -> Array:
-    """From `[groups, depth, width]`, or its transpose, to `[groups, panels, depth, panel width]`."""
+def pack(matrices: Array, is_transposed: bool, panels: Panels) -> Array:
+    """From `[groups, depth, width]`, or its transpose, to `[groups, panels, depth, columns]`."""
     groups, num_rows, num_columns = matrices.shape
     depth = panels.packed_depth(num_columns if is_transposed else num_rows)
     shape = groups, panels.count, depth, panels.panel_width
-    jobs = max(min(4 * math.prod(shape) // _BYTES_PER_JOB, threads), 1)
+    jobs = max(min(4 * math.prod(shape) // _BYTES_PER_JOB, num_threads()), 1)
     sizes = jobs, groups, num_rows, num_columns, panels.count, depth, panels.panel_width
     body = _pack(is_transposed, panels.machine)
-    return ffi.call(body, panels.machine, sizes, [matrices], [shape], {})[0]
+    return ffi.call(body, sizes, [matrices], [shape], {})[0]
 
 
 @functools.cache
@@ -176,7 +181,7 @@ def _pack(is_transposed: bool, machine: Machine) -> Function:
             corner = code.buffer(1) + (panel * depth + k) * panel_width + column % panel_width
             for line, vector in enumerate(_transposed(lines) if is_transposed else lines):
                 (corner + panel_width * line).store(vector)
-    return code.finish("pack", repr(machine))
+    return code.finish("pack", machine)
 
 
 def _transposed(lines: list[Value]) -> list[Value]:

@@ -8,7 +8,7 @@ cotangents of the weights and of the inputs, but nothing here knows which pass i
 import collections
 import dataclasses
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from jaxrnn._loop.kernel import expressions as ex
@@ -137,6 +137,12 @@ def _share_work(maps: list[Map]) -> None:
 
 def all_of(stages: Stages) -> Iterator[Stage]:
     return (stage for phase in Phase for stage in stages[phase])
+
+
+def matrix_bytes(stages: Iterable[Stage]) -> int:
+    """The size of the matrices that the stages read or add to."""
+    pairs = (touched_by(stage) for stage in stages if not isinstance(stage, Map))
+    return sum(4 * left.width * right.width for left, right in pairs)
 
 
 def touched_by(stage: Stage) -> list[Source]:

@@ -8,13 +8,15 @@ import jax.numpy as jnp
 
 from jaxrnn._loop.backend import BackwardPass, Cotangents, Flow, ForwardPass, Progress, Refusal
 from jaxrnn._loop.kernel import expressions as ex
-from jaxrnn._loop.kernel.calls import Kernel, left_to_xla
+from jaxrnn._loop.kernel.calls import Kernel
 from jaxrnn._loop.kernel.expressions import Axes, Buffer, Joined, Outer, Piece, Pieces, Role
 from jaxrnn._loop.kernel.rows import Row, Rows
 from jaxrnn._loop.loop import Loop
-from jaxrnn._loop.program import Kind, Slot, Values, among, bind, evaluate, pick
+from jaxrnn._loop.program import Kind, Slot, Values, among, bind, bytes_computed, evaluate, pick
+from jaxrnn._loop.tiles import even_size
 from jaxrnn._types import Array, Flat, Shape, zeros_of
 
+_XLA_TILE_BYTES = 2**22
 _MAX_PREPARED = 2  # times the size of what the loop holds for each step in any case
 
 
@@ -63,7 +65,7 @@ class _Step:
     def build(self, reverse: bool, outers: Sequence[Outer] = ()) -> Kernel:
         loop, program = self.loop, self.loop.program
         settings = loop.settings._replace(reverse=reverse)
-        self.kernel = Kernel(self.rows, settings, self.results, outers)
+        self.kernel = Kernel(self.rows.batch, settings, self.results, outers)
         prepared = {s for s in self.kernel.inputs if s.kind == Kind.INPUT} - set(program.x)
         held = *program.x, *program.y, *program.state, *loop.recorded
         if _bytes(prepared) > _MAX_PREPARED * _bytes(held):
@@ -77,7 +79,7 @@ class _Step:
     def run(self, weights: Values, xs: Values, others: Values) -> None:
         num_steps = self.loop.settings.num_steps
         slots = [slot for slot in self.kernel.inputs if slot not in others] + self.by_xla
-        self.arrays = left_to_xla(self.rows, slots, weights, xs, num_steps)
+        self.arrays = _computed_by_xla(self.rows, slots, weights, xs, num_steps)
         mask = xs[self.loop.program.x[0]] if self.loop.settings.masked else None
         self.found = self.kernel(self.arrays | others, mask)
 
@@ -133,7 +135,7 @@ def backward(loop: Loop, flow: Flow) -> tuple[Kernel, BackwardPass]:
     new_state = dict(zip(program.state, program.new_state, strict=True))
     ends = [*(new_state[slot] for slot in state), *(program.y[i] for i in flow.ys)]
     d_ends = [Slot(slot.type.to_tangent_aval(), Kind.RECURRENT) for slot in ends]
-    d_state, d_ys = d_ends[: len(state)], d_ends[len(state) :]
+    d_state = d_ends[: len(state)]
 
     def function(*inputs: Array) -> list[Array]:
         known = bind(program.inputs, inputs[: len(program.inputs)])
@@ -180,6 +182,22 @@ def backward(loop: Loop, flow: Flow) -> tuple[Kernel, BackwardPass]:
 
     outers = [total for total in totals.values() if isinstance(total, Outer)]
     return step.build(not loop.settings.reverse, outers), run
+
+
+def _computed_by_xla(
+    rows: Rows, slots: list[Slot], weights: Values, xs: Values, num_steps: int
+) -> Values:
+    """Values that need no state. Those that need the input get a time axis."""
+    fixed = weights | rows.constants
+    missing = [slot for slot in dict.fromkeys(slots) if slot not in fixed and slot not in xs]
+    once = [slot for slot in missing if slot.kind < Kind.INPUT]
+    found = fixed | xs | bind(once, evaluate(rows.ops, once, fixed))
+    if stepwise := [slot for slot in missing if slot.kind == Kind.INPUT]:
+        most = _XLA_TILE_BYTES // max(bytes_computed(rows.ops, stepwise, fixed | xs), 1)
+        size = even_size(min(max(most, 1), num_steps), num_steps)
+        values = jax.lax.map(lambda x: evaluate(rows.ops, stepwise, fixed | x), xs, batch_size=size)
+        found |= bind(stepwise, values)
+    return found
 
 
 def _bytes(slots: Any) -> int:

@@ -10,7 +10,7 @@ from jaxrnn._loop.backend import Target
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.program import Slot, bytes_computed
 from jaxrnn._loop.sites import Site, Term
-from jaxrnn._loop.tiles import skips_padding
+from jaxrnn._loop.tiles import even_size, skips_padding
 
 _CORE_CACHE_BYTES = 2**19  # a modest level 2 cache
 _CPU_TILE_BYTES = 2**22  # the products of a tile stay in the shared cache
@@ -38,9 +38,7 @@ def tile_size(loop: Loop, target: Target) -> int:
         # Padding is skipped in whole tiles, so there should be about ten.
         rows = max(_rows(term) for site in loop.sites for term in site.terms)
         longest = min(longest, max(num_steps // 10, -(-_TILE_ROWS // max(rows, 1))))
-    # A shorter last tile is compiled separately, so a divisor is worth a less exact size.
-    divisors = (size for size in range(longest, longest // 2, -1) if num_steps % size == 0)
-    return next(divisors, longest)
+    return even_size(longest, num_steps)
 
 
 def runs_early(site: Site, target: Target, record: bool) -> bool:
