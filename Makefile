@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
 
-.PHONY: example test test-slow lint docs bench install-frameworks
+.PHONY: example test test-slow test-kernel lint docs bench install-frameworks
 
 example: $(VENV)/has-examples
 	$(BIN)/python examples/char_lm.py
@@ -13,6 +13,10 @@ test: $(VENV)/has-test
 
 test-slow: $(VENV)/has-test
 	$(PYTEST) -m slow $(ARGS)
+
+# The other targets give XLA four devices and few optimisations. This one runs as users do.
+test-kernel: $(VENV)/has-test
+	JAXRNN_AS_USERS_DO=1 $(PYTEST) tests/kernel $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check

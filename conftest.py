@@ -12,7 +12,9 @@ import jaxrnn
 
 os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("KERAS_BACKEND", "jax")
-jax.config.update("jax_num_cpu_devices", 4)
+# `make test-kernel` runs as users do: on one device, and with all of XLA's optimisations.
+AS_USERS_DO = bool(os.environ.get("JAXRNN_AS_USERS_DO"))
+jax.config.update("jax_num_cpu_devices", 1 if AS_USERS_DO else 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would use TensorFloat-32
@@ -31,7 +33,7 @@ def _names_for_docstrings(doctest_namespace, request):
 def _compilation(request):
     """Tests spend most of their time compiling, so LLVM optimises only where rounding matters."""
     is_exact = request.node.name in ("test_precision.py", "test_newer_cells.py")
-    jax.config.update("jax_disable_most_optimizations", not is_exact)
+    jax.config.update("jax_disable_most_optimizations", not (is_exact or AS_USERS_DO))
     yield
     jax.clear_caches()  # thousands of live executables would exhaust the memory mappings
 

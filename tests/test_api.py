@@ -18,7 +18,7 @@ LEVELS = [
     "_layout _masks _shapes _loop",
     "cells padding",
     "scan",
-    "_pairing linear",
+    "linear",
     "layers",
     "stack",
     "graph",
@@ -102,6 +102,7 @@ import sys, jax
 before = dict(jax.config.values)
 import jaxrnn
 extras = {"torch", "onnx", "keras", "h5py", "flax", "haiku", "equinox", "orbax", "matplotlib"}
+extras.add("llvmlite")
 assert not extras & set(sys.modules), extras & set(sys.modules)
 assert all(jax.config.values[name] == value for name, value in before.items())
 jax.config.update("jax_num_cpu_devices", 2)  # refused once a backend has started
@@ -110,7 +111,10 @@ jax.config.update("jax_num_cpu_devices", 2)  # refused once a backend has starte
 
 
 def test_source_uses_no_private_jax_and_writes_no_derivative_rule_by_hand():
-    """Rule 10. The one custom rule hands each product to `jax.jvp`."""
-    sources = {p.name: p.read_text("utf-8") for p in PACKAGE.rglob("*.py")}
+    """Rule 10. The two custom rules only hand their work to `jax.jvp`."""
+    sources = {p: p.read_text("utf-8") for p in PACKAGE.rglob("*.py")}
     assert not [name for name, text in sources.items() if re.search(r"jax\._src|\.defvjp", text)]
-    assert [name for name, text in sources.items() if ".defjvp" in text] == ["backward.py"]
+    assert sorted(path.name for path, text in sources.items() if ".defjvp" in text) == [
+        "backward_pass.py",
+        "custom_rules.py",
+    ]

@@ -1,6 +1,7 @@
 """What is traced, what is lowered, and what the compiled loop holds."""
 
 import dataclasses
+import functools
 import re
 
 import chex
@@ -10,7 +11,17 @@ import numpy as np
 import optax
 import pytest
 from optional import require
-from support import KEY, MODELS, WIDTH, assert_close, each, normal, random_params, random_state
+from support import (
+    KEY,
+    MODELS,
+    WIDTH,
+    assert_close,
+    each,
+    normal,
+    random_params,
+    random_state,
+    with_gradient,
+)
 
 import jaxrnn as rnn
 
@@ -105,15 +116,17 @@ def test_program_size_does_not_follow_the_number_of_steps(checkpoint_every):
 
 @pytest.mark.parametrize("model", [rnn.LSTM(16), rnn.GRU(16), rnn.GRU(16, reset_after=False)])
 def test_weight_gradients_are_products_over_all_steps(model):
-    program = lowered_gradient(model, shaped(10, 7, 5)).as_text()
+    program = lowered_gradient(model, shaped(10, 7, 5), backend="xla").as_text()
     summed_over_first_axis = re.findall(
         r"contracting_dims = \[0\] x \[0\].*?\(tensor<(\d+)x", program
     )
     assert set(summed_over_first_axis) == {"70"}
 
 
-def test_memory_is_a_few_vectors_a_step_and_less_with_checkpoints():
+@pytest.mark.parametrize("backend", ["kernel", "xla"])
+def test_memory_is_a_few_vectors_a_step_and_less_with_checkpoints(backend):
     def vectors_per_step(num_steps, **options):
+        options["backend"] = backend
         compiled = lowered_gradient(rnn.LSTM(64), shaped(num_steps, 32, 64), **options).compile()
         return compiled.memory_analysis().temp_size_in_bytes / (num_steps * 32 * 64 * 4)
 
@@ -143,3 +156,34 @@ def test_a_step_and_its_state_survive_serialisation(cell):
     step = jax.jit(lambda *arguments: rnn.step(model, *arguments))
     served = jax.export.deserialize(jax.export.export(step)(*arguments).serialize())
     assert_close(served.call(*arguments), step(*arguments))
+
+
+def outer_square(v):
+    return (v[:, :, None] * v[:, None, :]).reshape(len(v), -1)
+
+
+WIDE_STEPS = {
+    "of_the_input": lambda w, h, x: h / 2 + outer_square(x) @ w,
+    "summed_again": lambda w, h, x: (
+        h / 2 + jnp.sin(outer_square(x)).reshape(16, 64, 64).sum(1) @ w[:64]
+    ),
+    "of_the_state": lambda w, h, x: jnp.tanh(outer_square(jnp.tile(h, 8) + x) @ w),
+    "side_by_side": lambda w, h, x: h / 2 + jnp.tile(x, 64) @ w,
+}
+
+
+@each("step", WIDE_STEPS)
+@pytest.mark.parametrize("options", [{}, {"backend": "xla"}, {"checkpoint_every": 2000}], ids=str)
+def test_a_tile_counts_all_that_is_computed_for_it(step, options):
+    """One step's product takes a quarter of a megabyte, and so all steps' would take 1,050."""
+
+    def run(loop, w, xs):
+        return loop(lambda h, x: (step(w, h, x),) * 2, jnp.zeros((16, 8)), xs)[1]
+
+    ours = functools.partial(run, functools.partial(rnn.time_loop, **options))
+    for function in ours, jax.grad(lambda *a: ours(*a).sum(), (0, 1)):
+        compiled = jax.jit(function).lower(shaped(4096, 8), shaped(4000, 16, 64)).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < 60e6
+    arguments = normal(4096, 8) / 200, normal(40, 16, 64) / 2
+    expected = with_gradient(functools.partial(run, jax.lax.scan), *arguments)
+    assert_close(with_gradient(ours, *arguments), expected, 2e-4)

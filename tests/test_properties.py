@@ -165,6 +165,9 @@ def test_random_cases(number):
     options = {"checkpoint_every": pick(rng, None, None, 2, 4), "unroll": pick(rng, None, None, 2)}
     time_major, has_states, name = coin(rng), rng.random() < 0.7, pick(rng, *TRANSFORMS)
     options["time_major"] = time_major
+    # The kernel computes in float32, and the LRU in complex numbers.
+    takes_kernel = dtype == "float32" and "LRU" not in repr(model)
+    options["backend"] = pick(rng, None, "xla", *["kernel"] * 4 * takes_kernel)
     # An exported function cannot close over the traced marks, so the whole program is exported.
     transform, is_exported = TRANSFORMS[name.replace("export(grad)", "grad")], "export" in name
     print(model, shape, dtype, name, given, options, f"{has_states=}")

@@ -1,16 +1,17 @@
-"""Each choice in the tuned loop, forced both ways, against the plain loop."""
+"""Each choice of the XLA back end, forced both ways, against the plain loop."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
-import jaxlib
 import pytest
 from steps import STEPS, comparable
 from support import TRANSFORMS, assert_close, each, normal, with_gradient
 
 import jaxrnn as rnn
-from jaxrnn._loop import lowering, strategy
+from jaxrnn._loop import lowering
+from jaxrnn._loop.backend import Target
+from jaxrnn._loop.xla import strategy
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("x64")]
 
@@ -28,8 +29,8 @@ def always(value):
     return lambda *_, **__: value
 
 
-def as_if_on_an_accelerator(lone_cpu, **others):
-    return strategy.Target(False, **others)
+def as_if_on_an_accelerator(on_cpu, *others):
+    return Target(False, *others)
 
 
 # At these sizes the default is one tile, early sites, joined products, and weights on the right.
@@ -38,28 +39,25 @@ CHOICES = {
     "short_tiles_nothing_early": {"tile_size": always(2), "runs_early": always(False)},
     "divided_products": {"joins_products": always(False), "puts_weights_left": always(True)},
     "accelerator": {"tile_size": always(3), "Target": as_if_on_an_accelerator},
-    "one_kernel": {"tile_size": always(2), "batch": 1},
 }
 
 
 @pytest.fixture
 def forced(request, monkeypatch):
-    choices = dict(CHOICES[request.param])
-    batch = choices.pop("batch", 3)
-    for name, replacement in choices.items():
+    for name, replacement in CHOICES[request.param].items():
         monkeypatch.setattr(lowering if name == "Target" else strategy, name, replacement)
-    return functools.partial(comparable, batch=batch)
+    return comparable
 
 
 @functools.cache
-def plain_transformed(transform, batch):
-    _, plain, arguments = comparable(in_blocks, batch=batch)
+def plain_transformed(transform):
+    _, plain, arguments = comparable(in_blocks)
     return jax.jit(transform(plain))(*arguments)
 
 
 @functools.cache
-def plain_with_gradient(step, batch):
-    _, plain, arguments = comparable(step, batch=batch, reverse=True)
+def plain_with_gradient(step):
+    _, plain, arguments = comparable(step, reverse=True)
     return with_gradient(plain, *arguments)
 
 
@@ -68,7 +66,7 @@ def plain_with_gradient(step, batch):
 @each("transform", TRANSFORMS)
 def test_under_every_transform(forced, transform):
     ours, _, arguments = forced(in_blocks)
-    expected = plain_transformed(transform, **forced.keywords)
+    expected = plain_transformed(transform)
     assert_close(jax.jit(transform(ours))(*arguments), expected)
 
 
@@ -77,38 +75,7 @@ def test_under_every_transform(forced, transform):
 def test_on_every_step(forced, step):
     """The default choices meet these steps in test_time_loop.py."""
     ours, _, arguments = forced(step, reverse=True)
-    assert_close(with_gradient(ours, *arguments), plain_with_gradient(step, **forced.keywords))
-
-
-@pytest.mark.skipif(jaxlib.__version__ != "0.10.2", reason="XLA marks loops itself")
-@pytest.mark.parametrize(
-    ("step", "batch", "is_marked"),
-    [(in_blocks, 1, True), (in_blocks, 2, False), (STEPS["convolution"], 1, False)],
-)
-def test_only_simple_loops_on_one_row_become_one_kernel(step, batch, is_marked):
-    ours, _, arguments = comparable(step, batch=batch)
-    program = jax.jit(TRANSFORMS["grad"](ours)).lower(*arguments).as_text()
-    assert ("xla_cpu_small_call" in program) == is_marked
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize(
-    ("inputs", "hidden"),
-    [(1, 1), (1024, 1), (5000, 1), (5000, 2), (1000, 24), (2, 256), (256, 255)],
-)
-def test_one_row_at_the_edges_of_what_one_kernel_allows(inputs, hidden, dtype):
-    def run(loop):
-        def of_weights(w_x, w_h):
-            def step(h, x):
-                h = jnp.tanh(x @ w_x + h @ w_h + x.mean())
-                return h, h
-
-            return loop(step, jnp.zeros(hidden, dtype), normal(3, inputs).astype(dtype))
-
-        weights = normal(inputs, hidden) / inputs, normal(hidden, hidden) / hidden
-        return with_gradient(of_weights, *(w.astype(dtype) for w in weights))
-
-    assert_close(run(rnn.time_loop), run(jax.lax.scan), 2e-5 if dtype == "float32" else None)
+    assert_close(with_gradient(ours, *arguments), plain_with_gradient(step))
 
 
 ODD_STEPS = {
@@ -123,10 +90,9 @@ ODD_STEPS = {
 
 @each("step", ODD_STEPS)
 @pytest.mark.parametrize(
-    ("num_steps", "options"), [(2, {}), (5, {"checkpoint_every": 2}), (4, {"unroll": 4})]
+    ("num_steps", "options"), [(2, {}), (5, {"checkpoint_every": 2}), (7, {"unroll": 3})]
 )
 def test_one_row_where_xla_can_fold_arguments_away(step, num_steps, options):
-    """XLA aborts the process if that leaves a one-kernel loop with an unused argument."""
     arguments = normal(3, 3), normal(3), normal(num_steps, 3)
 
     def results(loop):

@@ -23,13 +23,14 @@ class Target:
     """Where a call will run, which is known only when it is lowered."""
 
     on_cpu: bool
-    num_devices: int | None = 1  # that XLA may spread it over; None inside `shard_map`
+    sharded: bool = False  # XLA may spread its arrays over devices
+    in_shard_map: bool = False
     exported: bool = False  # another process may run it
     members: int = 1  # the size of the `vmap`s around it, which its shapes do not show
 
     @property
     def lone_cpu(self) -> bool:
-        return self.on_cpu and self.num_devices == 1
+        return self.on_cpu and not (self.sharded or self.in_shard_map)
 
 
 class Progress(NamedTuple):

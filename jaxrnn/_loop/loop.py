@@ -27,7 +27,7 @@ class Loop:
     unread_state: frozenset[Slot] = frozenset()  # what the gradient can do without
 
     def __repr__(self) -> str:
-        return f"Loop({len(self.program.ops)} operations, {self.settings})"
+        return f"Loop({len(self.program.ops)} operations, {self.settings._replace(name='')})"
 
     @functools.cached_property
     def sites(self) -> list[Site]:

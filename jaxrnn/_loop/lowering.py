@@ -27,10 +27,7 @@ def late_primitive(name: str, run: Flat) -> Primitive:
     def lower(
         on_cpu: bool, ctx: Any, *arguments: Any, types: Any, unused: Any = (), **params: Any
     ) -> Any:
-        module = ctx.module_context
-        is_exported = module.lowering_parameters.for_export
-        target = Target(on_cpu, _num_devices(module.axis_context), is_exported)
-        function = functools.partial(run, target, unused=unused, **params)
+        function = functools.partial(run, _target(on_cpu, ctx), unused=unused, **params)
         return mlir.lower_fun(function)(ctx, *arguments)
 
     primitive = Primitive(name)
@@ -43,13 +40,18 @@ def late_primitive(name: str, run: Flat) -> Primitive:
     return primitive
 
 
-def _num_devices(axis_context: Any) -> int | None:
-    if not hasattr(axis_context, "manual_axes"):
-        return getattr(axis_context, "num_devices", None)
-    sizes = [
-        n for name, n in axis_context.mesh.shape.items() if name not in axis_context.manual_axes
-    ]
-    return math.prod(sizes) if math.prod(sizes) > 1 else None
+def _target(on_cpu: bool, ctx: Any) -> Target:
+    devices = ctx.module_context.axis_context
+    if in_shard_map := hasattr(devices, "manual_axes"):
+        count = math.prod(
+            n for name, n in devices.mesh.shape.items() if name not in devices.manual_axes
+        )
+    else:
+        count = getattr(devices, "num_devices", 0)
+    is_sharded = count != 1 or any(t.sharding.mesh.explicit_axes for t in ctx.avals_in)
+    return Target(
+        on_cpu, is_sharded, in_shard_map, ctx.module_context.lowering_parameters.for_export
+    )
 
 
 def _note_unused_results(is_used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:

@@ -96,9 +96,9 @@ def _forward(
 def _choose(loop: Loop, target: Target, ask: Callable[[Backend], Pass]) -> tuple[Backend, Pass]:
     """The kernel's pass if it takes the loop, and otherwise XLA's."""
     name = loop.settings.options.backend
-    # Rule 9 outranks the caller's choice: these two transformations cannot hold a kernel.
-    is_transformed = target.exported or target.num_devices not in (1, None)
-    if name != "xla" and not is_transformed:
+    # Exports, sharding and empty batches must work, whichever back end the caller chose.
+    is_empty = not all(slot.type.size for slot in loop.program.state)
+    if name != "xla" and not (target.exported or target.sharded or is_empty):
         try:
             return kernel, ask(kernel)
         except Refusal as refusal:

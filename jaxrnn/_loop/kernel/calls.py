@@ -10,16 +10,17 @@ from jax import lax
 
 from jaxrnn._loop.backend import Refusal
 from jaxrnn._loop.kernel import ffi, machine, products, sizing, walk
-from jaxrnn._loop.kernel.expressions import Axes, Buffer, Matrix, Outer, Pieces, Product
+from jaxrnn._loop.kernel.expressions import Axes, Buffer, Matrix, Outer, Pieces, Product, nodes_of
 from jaxrnn._loop.kernel.memory import Extra, Memory
-from jaxrnn._loop.kernel.stages import all_of, schedule
+from jaxrnn._loop.kernel.rows import check_size
+from jaxrnn._loop.kernel.stages import Map, all_of, schedule
 from jaxrnn._loop.options import Settings
 from jaxrnn._loop.program import Slot, Values
 from jaxrnn._types import Array, Shape, distribute_like, over_time
 
 
 class Kernel:
-    """A loop in which each step gives the buffers of `results` their pieces, and adds to `outers`."""
+    """A loop whose steps give the buffers of `results` their pieces, and add to `outers`."""
 
     def __init__(
         self,
@@ -31,6 +32,8 @@ class Kernel:
         if max(math.prod(batch), settings.num_steps) >= 2**31:
             raise Refusal("it has 2**31 rows or steps, or more")
         self.batch, self.stages = batch, schedule(results, list(dict.fromkeys(outers)))
+        maps = (stage for stage in all_of(self.stages) if isinstance(stage, Map))
+        check_size(sum(len(nodes_of(write.node for write in stage.writes)) for stage in maps))
         matrices = [stage.matrix for stage in all_of(self.stages) if isinstance(stage, Product)]
         axes = [item.axes for item in [*matrices, *outers]]  # type: ignore[attr-defined]
         rank = max((i + 1 for own in axes for i, a in enumerate(own) if a is not None), default=0)

@@ -45,6 +45,7 @@ OFFSETS = {
     "Api": {
         **{"struct_size": 0, "api_version.major_version": 32, "XLA_FFI_Error_Create": 48},
         **{"XLA_FFI_Error_Destroy": 64, "XLA_FFI_ThreadPool_Schedule": 136},
+        **{"XLA_FFI_ThreadPool_NumThreads": 144},
         **{"XLA_FFI_Future_Create": 152, "XLA_FFI_Future_SetAvailable": 160},
     },
 }
@@ -113,6 +114,14 @@ def _ask(api: Value, function: str, *fields: Any) -> tuple[Value, Pointer]:
     return code.call(callee, words, like=_null(code)), words + 2
 
 
+def _has_failed(api: Value, function: str, *fields: Any) -> Value:
+    """For the requests that fail if there is no pool. The calling thread then does all the jobs."""
+    error, _ = _ask(api, function, *fields)
+    with api.code.when(has_failed := ~error.equals(0)):
+        _ask(api, "Error_Destroy", error)
+    return has_failed
+
+
 @functools.cache
 def _work(target: Machine) -> Function:
     code = Code(POINTER)
@@ -164,24 +173,24 @@ def _launch(target: Machine) -> Function:
                 _ask_for_huge_pages(buffer)
 
     jobs = Pointer((record + _BUFFERS).load(), INT).load().cast("sext", INDEX)
-    for word, value in {
-        _UNFINISHED: jobs,
-        _HOLDERS: jobs,
-        _JOBS: jobs,
-        _API: api,
-        _BODY: body,
-    }.items():
+    threads = Pointer(code.allocate(INDEX), INDEX)
+    threads.store(1)
+    with code.when(jobs > 1):
+        _has_failed(api, "ThreadPool_NumThreads", field("ctx").load(), threads.address)
+    takers = jobs.at_most(threads.load().at_least(1))
+    words = {_UNFINISHED: jobs, _HOLDERS: takers, _JOBS: jobs, _API: api, _BODY: body}
+    for word, value in words.items():
         (record + word).store(value)
     with code.when(jobs > 1):
         future = _ask(api, "Future_Create", 0)[1].load()
         (record + _FUTURE).store(future)
         field("future").store(future)
-    with code.loop(1, jobs):
-        task = code.address_of(_work(target))
-        error, _ = _ask(api, "ThreadPool_Schedule", field("ctx").load(), task, address)
-        with code.when(~error.equals(0)):  # there is no pool, so this thread takes that job too
-            _ask(api, "Error_Destroy", error)
-            (record + _HOLDERS).add_atomically(-1)
+    task = code.address_of(_work(target))
+    with (
+        code.loop(1, takers),
+        code.when(_has_failed(api, "ThreadPool_Schedule", field("ctx").load(), task, address)),
+    ):
+        (record + _HOLDERS).add_atomically(-1)
     code.call(_work(target), record)
     return code.finish("launch", target)
 

@@ -13,6 +13,7 @@ import numpy as np
 from jaxrnn._loop.kernel.code import FLOAT, INT, Value
 from jaxrnn._loop.kernel.expressions import Node
 
+_TINY = 2.0**-126  # the least normal number
 _LN2_HIGH = 0.693359375  # so few bits that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23 + 127  # adding it rounds, and leaves the exponent of 2**n in the low bits
@@ -87,8 +88,8 @@ def log(x: Value) -> Value:
     s, exponent = f / (f + 2), n.cast("sitofp", FLOAT)
     tail = _fma(s * s, _polynomial(s * s, _fit(_log_remainder, 0.0, 0.03, 3)), -f)
     result = _fma(exponent, _LN2_HIGH, f + _fma(s, tail, exponent * _LN2_LOW))
-    special = x.equals(0).choose(-math.inf, (x < 0).choose(math.nan, x))
-    return ((x > 0) & (x < math.inf)).choose(result, special)
+    special = (_abs(x) < _TINY).choose(-math.inf, (x < 0).choose(math.nan, x))
+    return ((x >= _TINY) & (x < math.inf)).choose(result, special)
 
 
 def log1p(x: Value) -> Value:
@@ -118,11 +119,11 @@ def erfc(x: Value) -> Value:
 
 
 def _erf_ratio(square: float) -> float:
-    return math.erf(square**0.5) / square**0.5 - 1
+    return math.erf(square**0.5) / square**0.5
 
 
 def erf(x: Value) -> Value:
-    near_zero = _fma(x, _polynomial(x * x, _fit(_erf_ratio, 0.0, 1.0, 6)), x)
+    near_zero = x * _polynomial(x * x, _fit(_erf_ratio, 0.0, 1.0, 6))
     return (_abs(x) < 1).choose(near_zero, (1 - _erfc_of_size(_abs(x))).intrinsic("copysign", x))
 
 

@@ -72,7 +72,7 @@ class Memory:
         return Panels.of(width, self.machine)
 
     def shape(self, key: Any, sizes: Sizes) -> Shape:
-        """Of a result, in entries of four bytes. Threads never write to the same line of scratch."""
+        """Of a result, in entries of four bytes. No two jobs' parts share a line of the cache."""
         if isinstance(key, Buffer):
             return *[sizes.num_steps] * key.by_time, sizes.num_rows, key.width
         if isinstance(key, Outer):

@@ -9,7 +9,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from jaxrnn._loop.kernel import ffi
+from jaxrnn._loop.kernel import ffi, machine
 from jaxrnn._loop.kernel.code import (
     FLOAT,
     INDEX,
@@ -22,7 +22,7 @@ from jaxrnn._loop.kernel.code import (
     Value,
     Variable,
 )
-from jaxrnn._loop.kernel.machine import LINE, num_threads
+from jaxrnn._loop.kernel.machine import LINE
 from jaxrnn._types import Array
 
 _BLOCK_BYTES = 2**17  # of a panel: what any level 2 cache keeps while the rows pass by
@@ -35,14 +35,14 @@ class Panels(NamedTuple):
 
     machine: Machine
     vectors: int  # in a panel
-    count: int
+    number: int
 
     @classmethod
     def of(cls, width: int, machine: Machine) -> "Panels":
         """The cut that wastes least, counting that a narrow tile needs more loads for its sums."""
         needed = -(-width // machine.lanes)
         choices = (cls(machine, n, -(-needed // n)) for n in range(1, 3 + machine.registers // 16))
-        return min(choices, key=lambda p: p.count * (p.vectors + 0.15 * (1 + p.vectors / p.rows)))
+        return min(choices, key=lambda p: p.number * (p.vectors + 0.15 * (1 + p.vectors / p.rows)))
 
     @property
     def rows(self) -> int:
@@ -54,7 +54,7 @@ class Panels(NamedTuple):
 
     @property
     def width(self) -> int:
-        return self.count * self.panel_width
+        return self.number * self.panel_width
 
     def packed_depth(self, depth: int) -> int:
         return depth + -depth % self.machine.lanes
@@ -79,7 +79,7 @@ def multiply(
     adds: bool,
 ) -> None:
     """Writes a call that sets a range of `result`'s panels to `left @ right`, or adds that."""
-    function = _multiply(panels._replace(count=0))
+    function = _multiply(panels._replace(number=0))
     code = left.start.address.code
     first, stop = part
     right = right._replace(start=right.start + first * right.across)
@@ -148,9 +148,9 @@ def pack(matrices: Array, is_transposed: bool, panels: Panels) -> Array:
     """From `[groups, depth, width]`, or its transpose, to `[groups, panels, depth, columns]`."""
     groups, num_rows, num_columns = matrices.shape
     depth = panels.packed_depth(num_columns if is_transposed else num_rows)
-    shape = groups, panels.count, depth, panels.panel_width
-    jobs = max(min(4 * math.prod(shape) // _BYTES_PER_JOB, num_threads()), 1)
-    sizes = jobs, groups, num_rows, num_columns, panels.count, depth, panels.panel_width
+    shape = groups, panels.number, depth, panels.panel_width
+    jobs = max(min(4 * math.prod(shape) // _BYTES_PER_JOB, machine.num_threads()), 1)
+    sizes = jobs, groups, num_rows, num_columns, panels.number, depth, panels.panel_width
     body = _pack(is_transposed, panels.machine)
     return ffi.call(body, sizes, [matrices], [shape], {})[0]
 
@@ -175,12 +175,12 @@ def _pack(is_transposed: bool, machine: Machine) -> Function:
                 (square + line * lanes).store(
                     (source + line * num_columns + left).load(lanes, mask)
                 )
-            lines = [(square + line * lanes).load(lanes) for line in range(lanes)]
+            lines = [(square + n * lanes).load(lanes) for n in range(lanes)]
             k, column = (left, top) if is_transposed else (top, left)
             panel = group * count + column // panel_width
             corner = code.buffer(1) + (panel * depth + k) * panel_width + column % panel_width
-            for line, vector in enumerate(_transposed(lines) if is_transposed else lines):
-                (corner + panel_width * line).store(vector)
+            for n, vector in enumerate(_transposed(lines) if is_transposed else lines):
+                (corner + panel_width * n).store(vector)
     return code.finish("pack", machine)
 
 

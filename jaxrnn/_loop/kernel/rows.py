@@ -23,9 +23,10 @@ from jaxrnn._loop.program import Kind, Op, Slot, Values, append_ops, needed_ops
 from jaxrnn._types import Flat, Shape
 
 MAX_OPERATIONS = 5000  # each counted once for each piece; compiling takes about a second a thousand
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
-_IDENTITIES = {"copy", "copy_p", "name", "pvary", "stop_gradient"}
-_RESHAPES = {"reshape", "squeeze", "expand_dims"}
+_SCALAR_DTYPES = {"bool", "int32", "int64", "float32", "float64"}
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
+_IDENTITIES = {"copy", "name", "pvary", "stop_gradient"}
+_RESHAPES = {"reshape", "squeeze"}
 _REDUCTIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
 # What JAX does to a weight's cotangent. Each is linear, so it can wait for the sum over all steps.
 _LINEAR = {"add_any", "broadcast_in_dim", "neg", "reduce_sum", "transpose", *_RESHAPES}
@@ -72,7 +73,7 @@ class Rows:
         """Extends `rows` from the values that are in it to all that can be."""
         size = 0
         for op in needed_ops(self.ops, self.outputs, self.rows):
-            if self._note_scalar(op) or all(slot.kind <= Kind.FIXED for slot in op.inputs):
+            if self._note_scalar(op) or op.outputs[0].kind <= Kind.FIXED:
                 continue
             try:
                 found = self._rows_of(op)
@@ -80,8 +81,7 @@ class Rows:
                 self._reasons.update(dict.fromkeys(op.outputs, str(refusal)))
                 continue
             self.rows.update(zip(op.outputs, found, strict=True))
-            if (size := size + sum(len(row.pieces) for row in found)) > MAX_OPERATIONS:
-                raise Refusal(f"it has more than {MAX_OPERATIONS} operations")
+            check_size(size := size + sum(len(row.pieces) for row in found))
 
     def is_left_to_xla(self, slot: Slot) -> bool:
         return slot not in self.rows and slot.kind < Kind.RECURRENT
@@ -134,22 +134,17 @@ class Rows:
             raise Refusal(self._reasons.get(slot, "it reads a state that no gradient needs"))
 
     def _note_scalar(self, op: Op) -> bool:
+        value: Any
         if op.eqn is None:
             value = op.run()[0]
         elif op.name in ("broadcast_in_dim", "convert_element_type", *_RESHAPES, *_IDENTITIES):
             value = self._scalars.get(op.inputs[0])
         else:
             return False
-        if value is None or op.outputs[0].type.dtype not in (
-            bool,
-            np.float32,
-            np.float64,
-            np.int32,
-            np.int64,
-        ):
+        if value is None or str(op.outputs[0].type.dtype) not in _SCALAR_DTYPES:
             return False
         with np.errstate(all="ignore"):
-            self._scalars[op.outputs[0]] = np.asarray(value).real.astype(op.outputs[0].type.dtype)
+            self._scalars[op.outputs[0]] = np.asarray(value).astype(op.outputs[0].type.dtype)
         return True
 
     def _rows_of(self, op: Op) -> list[Row]:
@@ -158,7 +153,7 @@ class Rows:
                 self._check_computable(slot)
         axes = next((self.rows[slot].axes for slot in op.inputs if slot in self.rows), None)
         if axes is None:
-            raise Refusal(f"{op.name} has no input that belongs to rows")
+            raise Refusal(f"it uses {op.name}")
         assert op.eqn is not None
         rule: Callable[..., list[Row]] | None = getattr(self, f"_on_{op.name}", None)
         if op.name in _IDENTITIES | _RESHAPES:
@@ -184,8 +179,8 @@ class Rows:
         if op.name not in ("and", "or", "xor", "not", "select_n"):
             for slot in op.inputs:
                 _check_type(slot, allow_bool=False)
-        if params.get("accuracy") is not None:
-            raise Refusal("it asks for an accuracy")
+        if params.get("accuracy") is not None or (op.name == "select_n" and len(op.inputs) != 3):
+            raise Refusal("it asks for a rare option")
         width = _width(op.outputs[0].type.shape, axes)
         operands = [ex.spread(self.pieces(slot, axes), width) for slot in op.inputs]
         return [Row(axes, ex.combine(op.name, *operands, detail=params.get("y")))]
@@ -198,6 +193,11 @@ class Rows:
         if params["new_dtype"] == jnp.bool:
             return [Row(axes, ex.combine("ne", pieces, zero))]
         return [Row(axes, ex.combine("select_n", pieces, zero, one))]
+
+    def _on_reduce_precision(self, op: Op, axes: Axes, params: Any) -> list[Row]:
+        if (params["exponent_bits"], params["mantissa_bits"]) != (8, 23):
+            raise Refusal("it rounds to fewer bits")
+        return [self.rows[op.inputs[0]]]  # as `jax.checkpoint` marks what it keeps
 
     def _moved(self, op: Op, axes: Axes, places: Any) -> list[Row]:
         return [Row(tuple(int(places[a]) for a in axes), self.rows[op.inputs[0]].pieces)]
@@ -247,10 +247,11 @@ class Rows:
         for axis, (low, high, interior) in enumerate(params["padding_config"]):
             if low or high or interior:
                 _check_is_feature(axis, axes)
-                if interior or min(low, high) < 0:
-                    raise Refusal("it pads between entries, or by a negative count")
-                before, after = (ex.spread(filler, n) if n else () for n in (low, high))
+                if interior:
+                    raise Refusal("it pads between entries")
+                before, after = (ex.spread(filler, n) if n > 0 else () for n in (low, high))
                 pieces = before + pieces + after
+                pieces = ex.cut(pieces, max(-low, 0), ex.width_of(pieces) + min(high, 0))
         return [Row(axes, pieces)]
 
     def _reduction(self, op: Op, axes: Axes, params: Any) -> list[Row]:
@@ -270,14 +271,12 @@ class Rows:
         result_axes = tuple(own.places[axis] for axis in axes)
         other_axes = tuple(map(other.axis_at.get, result_axes))
         width = _width(op.outputs[0].type.shape, result_axes)
-        own_feature = set(_long_axes(own.slot.type.shape)) - set(axes)
-
+        if all(own.slot.type.shape[axis] == 1 for axis in own.summed):  # nothing is summed
+            factors = (ex.spread(p, width) for p in (pieces, self.pieces(other.slot, other_axes)))
+            return [Row(result_axes, ex.combine("mul", *factors))]
         if width == 1 and other.slot.kind > Kind.FIXED:  # a sum along the row
             products = ex.combine("mul", pieces, self.pieces(other.slot, other_axes))
             return [Row(result_axes, _reduced("add", products))]
-        if not own_feature <= set(own.summed):  # a broadcast, written as a product
-            factor = ex.spread(self.pieces(other.slot, other_axes), width)
-            return [Row(result_axes, ex.combine("mul", pieces, factor))]
         if other.slot.kind > Kind.FIXED:
             raise Refusal("it multiplies two matrices that both change from step to step")
         matrix_axes = [a for a in _long_axes(other.slot.type.shape) if a not in other_axes]
@@ -293,14 +292,16 @@ class Rows:
                 self._check_computable(side.slot)
         own, other = (right, left) if right.slot in self.rows else (left, right)
         axes = self.rows[own.slot].axes
-        pairs = dict(zip(own.summed, other.summed, strict=True))
+        pairs: dict[Any, int] = dict(zip(own.summed, other.summed, strict=True))
         places = tuple(own.places.get(axis) for axis in axes)
         other_axes = tuple(pairs.get(a, other.axis_at.get(own.places.get(a))) for a in axes)
-        pieces = {
-            id(own): self.rows[own.slot].pieces,
-            id(other): self.pieces(other.slot, other_axes),
-        }
-        outer = ex.Outer(Joined(pieces[id(left)]), Joined(pieces[id(right)]), places)
+        factors = [self.rows[own.slot].pieces, self.pieces(other.slot, other_axes)]
+        feature = set(_long_axes(own.slot.type.shape)) - set(axes)
+        if any(a in own.summed or own.places[a] in other.axis_at for a in feature):
+            products, one = ex.combine("mul", *factors), (Piece(ex.constant(1.0), 1),)
+            factors = [_reduced("add", products) if feature <= set(own.summed) else products, one]
+        first, second = factors[:: -1 if own is right else 1]
+        outer = ex.Outer(Joined(first), Joined(second), places)
         num_groups = math.prod(
             n for n, at in zip(self.batch, places, strict=True) if at is not None
         )
@@ -351,6 +352,11 @@ def _width(shape: Shape, axes: Axes) -> int:
     if len(sizes) > 1:
         raise Refusal(f"a value of shape {shape} has several feature axes")
     return math.prod(sizes)
+
+
+def check_size(num_operations: int) -> None:
+    if num_operations > MAX_OPERATIONS:
+        raise Refusal(f"it has more than {MAX_OPERATIONS} operations")
 
 
 def _check_is_feature(axis: int, axes: Axes) -> None:

@@ -2,7 +2,6 @@
 
 from jaxrnn._loop.kernel import machine
 from jaxrnn._loop.kernel.expressions import Buffer, Role
-from jaxrnn._loop.kernel.machine import CORE_CACHE_BYTES
 from jaxrnn._loop.kernel.memory import Sizes
 from jaxrnn._loop.kernel.stages import Map, Stages, all_of, matrix_bytes, touched_by
 from jaxrnn._loop.options import Settings
@@ -23,10 +22,10 @@ def choose_sizes(stages: Stages, groups: int, num_rows: int, settings: Settings)
     worthwhile = cell_work * rows * settings.num_steps // _WORK_PER_THREAD
     threads = max(min(-(-machine.num_threads() // groups), worthwhile), 1)
     members = 1
-    if matrices > 2 * CORE_CACHE_BYTES and machine.CAN_YIELD:
+    if matrices > 2 * machine.CORE_CACHE_BYTES and machine.CAN_YIELD:
         # A member's share of a stage must outlast its wait for the others.
         members = threads // min(max(rows // _EFFICIENT_ROWS, 1), threads)
-        members = min(members, 2 * matrices // CORE_CACHE_BYTES)
+        members = min(members, 2 * matrices // machine.CORE_CACHE_BYTES)
     teams = min(threads // members, rows)
 
     capacity, team_rows = _TILE_CELLS * min(members, 2), -(-rows // teams)
@@ -46,8 +45,8 @@ def why_slower(stages: Stages, sizes: Sizes, vmap_size: int) -> str | None:
     rows = sizes.num_rows // sizes.groups
     if max(widths, default=0) < _NARROW and (not matrices or rows >= _EFFICIENT_ROWS):
         return "its state is narrow, and XLA fills vectors from several rows"
-    if matrices > 2 * CORE_CACHE_BYTES and rows * sizes.num_steps < _EFFICIENT_ROWS:
+    if matrices > 2 * machine.CORE_CACHE_BYTES and rows * sizes.num_steps < _EFFICIENT_ROWS:
         return "it is too short to repay packing its matrices"
-    if matrices > CORE_CACHE_BYTES and rows < 4 and vmap_size >= 4:
+    if matrices > machine.CORE_CACHE_BYTES and rows < 4 and vmap_size >= 4:
         return "the kernel would run the members of a vmap one by one, each on very few rows"
     return None

@@ -104,35 +104,30 @@ def schedule(results: dict[Buffer, Pieces], outers: Sequence[Outer]) -> Stages:
 
 def _share_work(maps: list[Map]) -> None:
     """Where a map needs something costly that an earlier one computes, has that one keep it."""
-    computed_by: dict[Piece, Map] = {}
-    as_written: dict[Piece, Node] = {}
+    # For each width: the map that computes a node, and the node as that map has it.
+    computed: dict[int, dict[Node, tuple[Map, Node]]] = collections.defaultdict(dict)
     for stage in maps:
+        _reuse_work(stage, computed[stage.width])
 
-        def kept(node: Node, width: int = stage.width) -> Node | None:
-            if (piece := Piece(node, width)) not in computed_by:
-                return None
-            write = Write(Joined((piece,)), 0, as_written[piece])
-            if write.target not in (other.target for other in computed_by[piece].writes):
-                computed_by[piece].writes.append(write)
-            return ex.read(write.target)
 
-        originals = ex.in_order(
-            (write.node for write in stage.writes),
-            lambda node, width=stage.width: (
-                () if Piece(node, width) in computed_by else node.inputs
-            ),
-        )
-        new = dict(zip(originals, ex.rewritten(originals, kept), strict=True))
-        stage.writes = [write._replace(node=new[write.node]) for write in stage.writes]
-        costly: set[Node] = set()
-        for node in originals:
-            if Piece(node, stage.width) in computed_by:
-                continue
-            if is_costly(node.op) or costly.intersection(node.inputs):
-                costly.add(node)
-                if not is_boolean(node):
-                    computed_by[Piece(node, stage.width)] = stage
-                    as_written[Piece(node, stage.width)] = new[node]
+def _reuse_work(stage: Map, computed: dict[Node, tuple[Map, Node]]) -> None:
+    def kept(node: Node) -> Node | None:
+        if node not in computed:
+            return None
+        (earlier, own), home = computed[node], Joined((Piece(node, stage.width),))
+        if home not in (write.target for write in earlier.writes):
+            earlier.writes.append(Write(home, 0, own))
+        return ex.read(home)
+
+    roots = [write.node for write in stage.writes]
+    nodes = ex.in_order(roots, lambda node: () if node in computed else node.inputs)
+    new = dict(zip(nodes, ex.rewritten(nodes, kept), strict=True))
+    stage.writes = [write._replace(node=new[write.node]) for write in stage.writes]
+    costly: set[Node] = set()
+    for node in nodes:
+        if node not in computed and (is_costly(node.op) or costly.intersection(node.inputs)):
+            costly.add(node)
+    computed.update((node, (stage, new[node])) for node in costly if not is_boolean(node))
 
 
 def all_of(stages: Stages) -> Iterator[Stage]:

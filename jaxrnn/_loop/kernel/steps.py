@@ -14,7 +14,7 @@ from jaxrnn._loop.kernel.rows import Row, Rows
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.program import Kind, Slot, Values, among, bind, bytes_computed, evaluate, pick
 from jaxrnn._loop.tiles import even_size
-from jaxrnn._types import Array, Flat, Shape, zeros_of
+from jaxrnn._types import Array, Flat, Shape
 
 _XLA_TILE_BYTES = 2**22
 _MAX_PREPARED = 2  # times the size of what the loop holds for each step in any case
@@ -109,7 +109,10 @@ def forward(loop: Loop, ys: tuple[int, ...], record: bool) -> tuple[Kernel, Forw
     outputs = iter(step.rows.outputs)
     states = {old: step.carry(old, next(outputs)) for old in program.state}
     given = {i: (slot := next(outputs), step.give(slot, Role.OUTPUT)) for i in ys}
-    recorded = {s: (slot := next(outputs), step.give(slot, Role.TAPE)) for s in taped}
+    # JAX's checks would take whatever lies in the padding of a tape for a result.
+    is_checked = jax.config.values["jax_debug_nans"] or jax.config.values["jax_debug_infs"]
+    tape_role = Role.OUTPUT if is_checked else Role.TAPE
+    recorded = {s: (slot := next(outputs), step.give(slot, tape_role)) for s in taped}
 
     def run(weights: Values, state: Values, xs: Values) -> Progress:
         step.run(weights, xs, state)
@@ -139,9 +142,6 @@ def backward(loop: Loop, flow: Flow) -> tuple[Kernel, BackwardPass]:
 
     def function(*inputs: Array) -> list[Array]:
         known = bind(program.inputs, inputs[: len(program.inputs)])
-        known |= {
-            slot: zeros_of(slot.type) for slot in loop.unread_state if slot not in flow.active
-        }
 
         def with_taped(varied: Values) -> Any:
             values = evaluate(program.ops, [*ends, *axes], known | varied)

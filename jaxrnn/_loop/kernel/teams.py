@@ -25,7 +25,7 @@ class Team:
     def share(
         self, start: Value | int, stop: Value | int, parts_each: int
     ) -> Iterator[tuple[Value, Value]]:
-        """Runs the body on parts of a range, until the team has done it all. 0 parts each is one."""
+        """Runs the body on parts of a range, at least one, until the team has done them all."""
         code = self.code
         start, stop = code.index(start), code.index(stop)
         if self.is_alone:

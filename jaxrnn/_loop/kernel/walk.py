@@ -9,10 +9,9 @@ import contextlib
 import math
 from collections.abc import Callable
 
-from jaxrnn._loop.kernel import products
-from jaxrnn._loop.kernel.code import BOOL, INDEX, INT, Function, Value, Variable
+from jaxrnn._loop.kernel import machine, products
+from jaxrnn._loop.kernel.code import BOOL, INDEX, INT, Function, Pointer, Value, Variable
 from jaxrnn._loop.kernel.expressions import Buffer, Outer, Product, Role, Source
-from jaxrnn._loop.kernel.machine import CORE_CACHE_BYTES
 from jaxrnn._loop.kernel.maps import write_map
 from jaxrnn._loop.kernel.memory import Extra, Job, Memory
 from jaxrnn._loop.kernel.products import Strided
@@ -28,9 +27,10 @@ def write_kernel(stages: Stages, memory: Memory) -> Function:
     run_tile, code = _Tile(memory).write(stages), Job(memory)
     sizes, team, count = code.sizes, Team(code, code.index(0)), Variable(code.index(0))
     first, stop = _own_rows(code)
+    sums: list[tuple[Pointer, Value | int]]
     sums = [(code.starts[o], math.prod(memory.shape(o, sizes)[1:])) for o in memory.outers]
     for buffer in memory.buffers:
-        if buffer.role is Role.SUM:
+        if _is_sum(buffer):
             sums.append((code.starts[buffer] + first * buffer.width, (stop - first) * buffer.width))
     for start, size in sums:
         with team.share(0, size, 1) as (low, high):
@@ -61,6 +61,10 @@ def write_kernel(stages: Stages, memory: Memory) -> Function:
                         code.in_buffer(buffer, t, row).clear(buffer.width)
     end_tile_if(code.constant(True, BOOL))
     return code.finish("walk", memory.machine)
+
+
+def _is_sum(source: Source) -> bool:
+    return isinstance(source, Buffer) and source.role is Role.SUM
 
 
 def _is_real(code: Job, t: Value, row: Value) -> Value:
@@ -107,7 +111,9 @@ class _Tile(Job):
 
     def write(self, stages: Stages) -> Function:
         self._run(stages[Phase.BEFORE], self.index(0), self.count)
-        is_brief = matrix_bytes(stages[Phase.DURING]) <= CORE_CACHE_BYTES  # too brief to share
+        is_brief = (
+            matrix_bytes(stages[Phase.DURING]) <= machine.CORE_CACHE_BYTES
+        )  # too brief to share
         with self.helpers.share(0, 1, 0) if is_brief else contextlib.nullcontext():
             self._run_rounds(stages[Phase.DURING])
         self._run(stages[Phase.AFTER], self.index(0), self.count)
@@ -123,7 +129,7 @@ class _Tile(Job):
                 lambda: (stop.value < self.count) & self._place_of(stop.value)[0].equals(t)
             ):
                 stop.value += 1
-            self._run(stages, first, stop.value)
+            self._run(stages, first, stop.value, is_round=True)
 
     def _place_of(self, cell: Value) -> list[Value]:
         """The step and the row of a cell, or of the last one."""
@@ -135,17 +141,20 @@ class _Tile(Job):
         line, stride = cell - first if home is Extra.ROUND else cell, self.memory.strides[home]
         return Strided(self.starts[home] + (line * stride + offset), stride, 1)
 
-    def _run(self, stages: list[Stage], first: Value, stop: Value) -> None:
+    def _run(self, stages: list[Stage], first: Value, stop: Value, is_round: bool = False) -> None:
         for stage in stages:
             if isinstance(stage, Map):
-                with self.helpers.share(first, stop, 1) as part, self.loop(*part) as cell:
+                # Cells of one row add to the same sums, so only within a round can they be shared.
+                parts_each = int(is_round or not any(map(_is_sum, touched_by(stage))))
+                with self.helpers.share(first, stop, parts_each) as part, self.loop(*part) as cell:
                     self._map(stage, cell, first)
             else:
                 self._multiply(stage, first, stop - first)
 
     def _map(self, stage: Map, cell: Value, first: Value) -> None:
         here, later = self._place_of(cell), self._place_of(cell + _PREFETCH_CELLS)
-        places, next_places = {}, {}
+        places: dict[Source, Pointer] = {}
+        next_places: dict[Source, Pointer] = {}
         for source in touched_by(stage):
             if not isinstance(source, Buffer):
                 places[source] = self._scratch(source, cell, first).start
@@ -171,7 +180,7 @@ class _Tile(Job):
         else:
             rows, depth, result = inner, count, Strided(self.starts[stage], panels.width, 1)
             left, right = Strided(left.start, 1, left.down), other._replace(across=step)
-        with self.helpers.share(0, panels.count, _PARTS_OF_A_PRODUCT) as part:
+        with self.helpers.share(0, panels.number, _PARTS_OF_A_PRODUCT) as part:
             products.multiply(
                 panels, part, rows, depth, left, right, result, isinstance(stage, Outer)
             )

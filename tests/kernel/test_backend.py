@@ -1,0 +1,402 @@
+"""Which loops get the kernel, what it says of the others, and that it lives well with JAX."""
+
+import concurrent.futures
+import functools
+import os
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from sharded import LENGTHS, around_shard_map, automatic, check, explicit, inside_shard_map, total
+from steps import STEPS, comparable
+from support import (
+    KEY,
+    TRANSFORMS,
+    assert_close,
+    assert_same_bits,
+    each,
+    normal,
+    random_params,
+    with_gradient,
+)
+
+import jaxrnn as rnn
+from benchmarks import own_cells
+from jaxrnn._loop.kernel import choice, machine
+
+needs_devices = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+
+
+def kernels_in(function, *arguments):
+    return re.findall(r"custom_call @(jaxrnn\w+)", jax.jit(function).lower(*arguments).as_text())
+
+
+def is_all_kernel(function, *arguments):
+    program = jax.jit(function).lower(*arguments).as_text()
+    return "custom_call @jaxrnn" in program and "dot_general" not in program
+
+
+def small_params(model, xs):
+    return jax.tree.map(lambda p: p / 2, random_params(model, xs))
+
+
+def assert_backends_agree(run, *arguments):
+    """`run(backend, *arguments)`, in values and gradients. None must pick the kernel."""
+    assert is_all_kernel(jax.grad(lambda a: total(run(None, *a))), arguments)
+    found, expected = (
+        with_gradient(functools.partial(run, b), *arguments) for b in ("kernel", "xla")
+    )
+    assert_close(found, expected)
+
+
+CELLS = {
+    "lstm": rnn.LSTM(17),
+    "lstm_options": rnn.LSTM(
+        18,
+        peepholes="all",
+        projection_size=9,
+        cell_clip=0.8,
+        layer_norm=True,
+        recurrent_dropout=0.3,
+    ),
+    "gru": rnn.GRU(16, recurrent_dropout=0.3),
+    "gru_reset_before": rnn.GRU(9, reset_after=False, bias=False),
+    "elman": rnn.Elman(33),
+    "slstm": rnn.SLSTM(12, num_heads=3),
+    "zoneout": rnn.Zoneout(rnn.LSTM(8), 0.25),
+    "linear_both_ways": rnn.Bidirectional(rnn.MinGRU(9), rnn.MinLSTM(10)),
+}
+
+
+@each("model", CELLS)
+def test_the_built_in_cells(model):
+    xs, marks = normal(9, 5, 6), {"mask": normal(9, 5) > -0.7, "reset": normal(9, 5, seed=1) > 0.9}
+
+    def run(backend, params, xs):
+        return rnn.apply(model, params, xs, **marks, key=KEY, backend=backend)
+
+    assert_backends_agree(run, small_params(model, xs), xs)
+
+
+def test_the_named_activations():
+    constants = dict.fromkeys(["linear", "relun", "threshold", "clamp"], (0.1, 0.7))
+    constants |= dict.fromkeys(["hard_shrink", "soft_shrink"], (0.3,))
+    functions = [rnn.activations.get((n, *constants.get(n, ()))) for n in rnn.activations.NAMES]
+
+    def run(backend, xs):
+        def step(h, x):
+            return jnp.tanh(x), jnp.concatenate([f(x + h) for f in functions], axis=-1)
+
+        return rnn.time_loop(step, jnp.zeros((3, 20)), xs, backend=backend)
+
+    assert_backends_agree(run, 2 * normal(4, 3, 20))
+
+
+@each("cell", own_cells.CELLS)
+def test_the_benchmarks_own_cells(cell):
+    (step, num_states, names), rows = cell, {"w": (5,), "u": (11,)}
+    params = {n: normal(*rows.get(n[0], ()), 11, seed=i) / 4 for i, n in enumerate(names.split())}
+
+    def run(backend, params, xs):
+        with jax.numpy_rank_promotion("allow"):
+            state = (jnp.zeros((3, 11)),) * num_states
+            return rnn.time_loop(functools.partial(step, params), state, xs, backend=backend)
+
+    assert_backends_agree(run, params, normal(6, 3, 5))
+
+
+REFUSED = {
+    "block_diagonal": r"it turns shape \(3, 4\) into \(3, 2, 2\), in reshape",
+    "convolution": "it uses conv_general_dilated",
+    "greedy_feedback": "it uses argmax",
+    "control_flow": "it uses scan",
+    "complex_rotation": "it uses complex",
+    "clipped_gradients": "in its gradient, a weight's cotangent passes through min",
+    "callback": "pure_callback must run step by step",
+    "fast_generator": "random_.* must run step by step",
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_users_step_is_right_or_is_refused_by_name(name):
+    ours, plain, arguments = comparable(STEPS[name], reverse=True, backend="kernel")
+    if name in REFUSED:
+        with pytest.raises(ValueError, match="backend='kernel' cannot run step: " + REFUSED[name]):
+            with_gradient(ours, *arguments)
+    else:
+        assert_close(with_gradient(ours, *arguments), with_gradient(plain, *arguments))
+
+
+@pytest.mark.parametrize(
+    ("step", "state", "message"),
+    [
+        (
+            lambda h, x: h - h.mean(0)[None],
+            np.ones((9, 9)),
+            "mixes rows of the batch, in reduce_sum",
+        ),
+        (lambda h, x: h + h.T, np.ones((9, 9)), "mixes rows of the batch, in add"),
+        (lambda h, x: x @ h, np.ones((9, 9)), "multiplies two matrices that both change"),
+        (lambda h, x: jnp.roll(h, 1, 0), np.ones((9, 9)), "mixes rows of the batch, in s"),
+        (
+            lambda h, x: np.eye(9, dtype="f4") @ h,
+            np.ones((9, 9)),
+            "mixes rows of the batch, in dot",
+        ),
+        (lambda h, x: h + jnp.cumsum(h, 1), np.ones((9, 9)), "it uses cumsum"),
+        (lambda h, x: h / 2, np.ones((9, 9), jnp.bfloat16), "it computes in bfloat16"),
+        (lambda h, x: (h[0] + x, h[1] + 1), (np.ones((9, 9)), 0), "it has a value of shape"),
+    ],
+)
+def test_what_the_kernel_cannot_take_runs_on_xla_unasked(step, state, message):
+    def run(loop, xs):
+        return loop(lambda h, x: (step(h, x), x), jax.tree.map(jnp.asarray, state), xs)
+
+    xs = normal(3, 9, 9)
+    assert_close(run(rnn.time_loop, xs), run(jax.lax.scan, xs))
+    with pytest.raises(ValueError, match=message):
+        run(functools.partial(rnn.time_loop, backend="kernel"), xs)
+
+
+def test_a_refusal_names_the_layer():
+    model, xs = rnn.Stack({"first": rnn.GRU(8), "second": rnn.LRU(8)}), normal(4, 2, 3)
+    params = random_params(model, xs)
+    with pytest.raises(ValueError, match="the step of LRU 'second': it computes in complex64"):
+        rnn.apply(model, params, xs, backend="kernel")
+    with pytest.raises(ValueError, match="backend must be 'kernel', 'xla' or None, but is 'cpu'"):
+        rnn.apply(model, params, xs, backend="cpu")
+
+
+@pytest.fixture(scope="module")
+def gru():
+    """A loss of `(params, xs)` with a given back end, and those arguments."""
+    model, xs = rnn.GRU(8), normal(5, 8, 3)
+
+    def run(backend, params, xs):
+        return rnn.apply(model, params, xs, lengths=LENGTHS, backend=backend)
+
+    return run, (small_params(model, xs), xs)
+
+
+@pytest.mark.slow
+@each("transform", TRANSFORMS)
+def test_under_every_transform(transform):
+    ours, plain, arguments = comparable(STEPS["gated"], backend="kernel")
+    assert_close(jax.jit(transform(ours))(*arguments), jax.jit(transform(plain))(*arguments), 1e-4)
+
+
+@pytest.mark.parametrize("inner_first", [False, True])
+def test_an_ensemble_on_several_batches(gru, inner_first):
+    run, (params, xs) = gru
+    axes = [(0, None), (None, 0)][:: 1 if inner_first else -1]
+    several = jax.tree.map(lambda a: np.stack([a, -a / 2, a / 3]), (params, xs))
+
+    def nested(backend):
+        return jax.vmap(jax.vmap(functools.partial(run, backend), axes[0]), axes[1])
+
+    assert_close(with_gradient(nested("kernel"), *several), with_gradient(nested("xla"), *several))
+
+
+def test_step_last_output_and_empty_inputs_take_a_backend(gru):
+    model, (params, xs) = rnn.GRU(8), gru[1]
+    for function in (
+        lambda backend: rnn.step(model, params, np.ones((8, 8)), xs[0], backend=backend),
+        lambda backend: rnn.last_output(model, params, xs, backend=backend),
+    ):
+        assert kernels_in(functools.partial(function, "kernel"))
+        assert not kernels_in(functools.partial(function, "xla"))
+        assert_close(function("kernel"), function("xla"))
+    for empty in xs[:0], xs[:, :0]:
+        assert rnn.apply(model, params, empty, backend="kernel")[1].shape == (*empty.shape[:2], 8)
+
+
+@pytest.mark.parametrize("backend", [None, "kernel"])
+def test_an_export_never_holds_the_kernel(gru, backend):
+    run, arguments = gru
+    gradient = jax.jit(TRANSFORMS["grad"](functools.partial(run, backend)))
+    expected = gradient(*arguments)
+    exported = jax.export.export(gradient)(*arguments)
+    assert "custom_call @jaxrnn" not in exported.mlir_module()
+    assert_close(exported.call(*arguments), expected)
+
+
+def test_xla_can_go_back_over_the_kernels_tape(gru):
+    run, arguments = gru
+    results, pull = jax.vjp(functools.partial(run, None), *arguments)
+
+    def with_nan_padding(residual):  # the kernel leaves whatever was there
+        is_tape = residual.shape[:2] == (5, 8) and residual.shape[2:] in ((8,), (24,))
+        is_real = rnn.sequence_mask(LENGTHS, 5)[..., None]
+        return jnp.where(is_real, residual, jnp.nan) if is_tape else residual
+
+    pull = jax.tree.map(with_nan_padding, pull)
+    assert any(jnp.isnan(leaf).any() for leaf in jax.tree.leaves(pull))
+    on_xla = jax.export.export(jax.jit(lambda d: pull(d)))(results).call
+    expected = jax.vjp(functools.partial(run, "xla"), *arguments)[1](results)
+    assert_close((on_xla(results), pull(results)), (expected, expected))
+
+
+def test_unset_padding_does_not_alarm_debug_nans(monkeypatch):
+    from guarded import guarded_call
+
+    def poisoned(*arguments):
+        with jax.debug_nans(False):
+            return guarded_call(*arguments)
+
+    monkeypatch.setattr("jaxrnn._loop.kernel.ffi.call", poisoned)
+    ours, _, arguments = comparable(STEPS["gated"], backend="kernel")
+    with jax.debug_nans(True):
+        residuals = jax.jit(lambda *a: jax.vjp(ours, *a)[1]).lower(*arguments).compile()
+    assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(residuals(*arguments)))
+
+
+@needs_devices
+def test_shard_map_gets_the_kernel_and_other_sharding_gets_xla():
+    model, xs = rnn.LSTM(8, peepholes=True), normal(5, 8, 3)
+
+    def loss(params, xs, lengths, reset):
+        options = {"lengths": lengths, "reset": reset, "checkpoint_every": 2}
+        return total(rnn.apply(model, params, xs, **options, backend="kernel"))
+
+    calls, call = [], choice.steps.backward
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(choice.steps, "backward", lambda *a: calls.append(1) or call(*a))
+        for way in automatic, explicit, around_shard_map, inside_shard_map:
+            calls.clear()
+            way(jax.grad, loss, (small_params(model, xs), xs, LENGTHS, normal(5, 8) > 1))
+            assert bool(calls) == ("shard_map" in way.__name__)
+    check(
+        (automatic, explicit, around_shard_map, inside_shard_map), loss, small_params(model, xs), xs
+    )
+
+
+def test_an_explicit_mesh_of_one_device(gru):
+    run, (params, xs) = gru
+    mesh = jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(xs, jax.P(None, "rows"))
+        found = jax.device_get(with_gradient(functools.partial(run, "kernel"), params, placed))
+    assert_close(found, with_gradient(functools.partial(run, "xla"), params, xs))
+
+
+def test_equal_layers_and_other_lengths_share_a_kernel():
+    def gradient(model, shape):
+        loss = jax.grad(lambda p, xs: total(rnn.apply(model, p, xs)), (0, 1))
+        return kernels_in(loss, random_params(model, normal(*shape)), normal(*shape))
+
+    one, three = (
+        gradient(rnn.LSTM(8), (5, 2, 8)),
+        gradient(rnn.Stack([rnn.LSTM(8)] * 3), (11, 7, 8)),
+    )
+    assert len(three) == 3 * len(one)
+    assert set(three) == set(one)
+
+
+@pytest.mark.parametrize("hidden", [64, 300], ids=["by_rows", "by_columns"])
+def test_many_threads_compile_and_run_at_once_and_agree_to_the_bit(hidden, monkeypatch):
+    """With more jobs than cores and callers competing for the pool, nothing may wait for ever."""
+    monkeypatch.setattr(machine, "num_threads", lambda: 64)
+    model, xs, lengths = rnn.LSTM(hidden), normal(30, 11, hidden), np.arange(11) * 3
+    params = rnn.init(model, KEY, xs)
+
+    def train(backend, times):
+        gradient = jax.jit(
+            jax.grad(lambda p: total(rnn.apply(model, p, xs, lengths=lengths, backend=backend)))
+        )
+        return [jax.device_get(gradient(params)) for _ in range(times)]
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        first, *others = (
+            r for results in pool.map(train, ["kernel"] * 4, [5] * 4) for r in results
+        )
+    for other in others:
+        assert_same_bits(other, first)
+    assert_close(first, train("xla", 1)[0], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "is_picked"),
+    [
+        (rnn.LSTM(4), (9, 2, 3), True),
+        (rnn.LSTM(4), (9, 512, 3), False),  # XLA fills its vectors from several rows
+        (rnn.LSTM(512), (100, 1, 512), True),
+        (rnn.LSTM(512), (4, 1, 512), False),  # packing would take longer than the steps
+    ],
+)
+def test_none_picks_the_faster(model, shape, is_picked):
+    xs = jax.ShapeDtypeStruct(shape, jnp.float32)
+    params = jax.eval_shape(rnn.init, model, KEY, xs)
+    assert bool(kernels_in(functools.partial(rnn.apply, model), params, xs)) == is_picked
+
+
+def test_none_keeps_to_the_platforms_that_were_tested(monkeypatch):
+    def run(backend):
+        step = lambda h, x: (jnp.tanh(h + x),) * 2  # noqa: E731
+        return lambda: rnn.time_loop(step, np.ones(16, "f4"), normal(3, 16), backend=backend)
+
+    assert kernels_in(run(None))
+    monkeypatch.setattr(choice, "TESTED_PLATFORMS", set())
+    assert not kernels_in(run(None))
+    assert kernels_in(run("kernel"))
+
+
+TRAINING = """
+import jax, numpy, jaxrnn as rnn
+model, xs = rnn.GRU(16), numpy.linspace(0, 1, 60, dtype="f4").reshape(5, 4, 3)
+params = rnn.init(model, jax.random.key(0), xs)
+def gradient(backend):
+    loss = lambda p: rnn.apply(model, p, xs, lengths=[5, 1, 0, 3], backend=backend)[1].sum()
+    return jax.jit(jax.grad(loss))(params)["w_h"].sum().item()
+"""
+
+
+def output_of(script, **environment):
+    command, environment = [sys.executable, "-c", script], os.environ | environment
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
+
+
+@pytest.mark.slow
+def test_the_persistent_cache_serves_another_process(tmp_path):
+    script = (
+        """
+import jax
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+"""
+        + TRAINING
+        + """
+print(gradient("kernel"))
+print(sum(event.endswith("cache_misses") for event in events))
+"""
+    )
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    first, second = (output_of(script, **cache, PYTHONHASHSEED=seed) for seed in "12")
+    assert int(first[1]) > 0
+    assert second == [first[0], "0"]
+
+
+@pytest.mark.slow
+def test_without_llvmlite_everything_runs_on_xla():
+    script = (
+        "import sys; sys.modules['llvmlite'] = None"
+        + TRAINING
+        + """
+print(gradient(None) == gradient("xla"))
+try:
+    gradient("kernel")
+except ValueError as error:
+    print(error)
+"""
+    )
+    is_same, message = output_of(script)
+    assert is_same == "True"
+    assert 'pip install ".[kernel]"' in message

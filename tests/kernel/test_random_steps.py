@@ -1,0 +1,122 @@
+"""The kernel is a compiler, so it is given random programs. Set JAXRNN_RANDOM_STEPS to run more."""
+
+import functools
+import os
+import signal
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from guarded import guarded_call
+from random_steps import RandomStep
+from reference import plain_loop
+from support import assert_same_bits
+
+import jaxrnn as rnn
+from jaxrnn._loop.kernel import ffi, machine, products, sizing
+
+NUM_STEPS = int(os.environ.get("JAXRNN_RANDOM_STEPS", 16))
+BATCHES = [(), (1,), (2,), (5,), (6,), (7,), (8,), (9,), (13,), (17,), (33,), (2, 3), (3, 1, 2)]
+
+
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+class Case:
+    def __init__(self, seed):
+        rng = np.random.default_rng([seed, 3])
+        batch, num_steps = pick(rng, *BATCHES), pick(rng, 2, 3, 7, 12)
+        self.step, shape = RandomStep(seed, batch), (num_steps, *batch)
+        self.members = pick(rng, (), (), (), (2,), (3,))  # of an ensemble
+        self.mask = rng.random(shape) < pick(rng, 0.3, 0.8, 1, 1)
+        self.reset = rng.random(shape) < pick(rng, 0, 0.2)
+        self.options = {"reverse": pick(rng, False, True)}
+        self.options |= {"checkpoint_every": pick(rng, None, None, None, 2, 5)}
+        self.options |= {} if self.mask.all() else {"mask": self.mask}
+        self.options |= {"reset": self.reset} if self.reset.any() else {}
+        self.threads, self.tile = pick(rng, 1, 2, 3, 64), pick(rng, 1, 5, 128)
+        self.cache_bytes = pick(rng, 8, 2**11, 2**19)  # a small one makes threads share columns
+
+        def draw(lead, widths):
+            return [rng.normal(0, 0.7, (*lead, n)).astype("f4") for n in widths]
+
+        params = {
+            name: (p * rng.uniform(0.5, 1, (*self.members, *p.shape))).astype("f4")
+            for name, p in self.step.params.items()
+        }
+        state, restart = (draw(batch, self.step.state_widths) for _ in range(2))
+        self.arguments = params, state, restart, draw(shape, self.step.x_widths)
+
+    def results(self, loop, dtype):
+        """The loop's values, and its gradient for every argument."""
+
+        def scored(arguments):
+            run = (
+                jax.vmap(loop, (0, None, None, None), axis_size=self.members[0])
+                if self.members
+                else loop
+            )
+            results = run(*arguments)
+            return sum(jnp.sin(leaf + 1).sum() for leaf in jax.tree.leaves(results)), results
+
+        arguments = jax.tree.map(lambda a: a.astype(dtype), self.arguments)
+        return jax.device_get(jax.jit(jax.grad(scored, has_aux=True))(arguments))
+
+    def ours(self, params, state, restart, xs):
+        xs = [jnp.where(self.mask[..., None], x, jnp.nan) for x in xs]
+        step = functools.partial(self.step, params)
+        return rnn.time_loop(step, state, xs, reset_state=restart, backend="kernel", **self.options)
+
+    def plain(self, params, state, restart, xs):
+        step, reverse = functools.partial(self.step, params), self.options["reverse"]
+        return plain_loop(step, state, xs, self.mask, self.reset, restart, reverse)
+
+
+@functools.lru_cache(2)
+def case_and_reference(seed):
+    case = Case(seed)
+    with jax.enable_x64():
+        return case, case.results(case.plain, "f8")
+
+
+@pytest.fixture(params=range(NUM_STEPS), scope="module")
+def seed(request):
+    return request.param
+
+
+def test_a_random_step_is_right_and_stays_within_its_buffers(seed, each_width, monkeypatch):
+    case, expected = case_and_reference(seed)
+    monkeypatch.setattr(machine, "num_threads", lambda: case.threads)
+    monkeypatch.setattr(machine, "CORE_CACHE_BYTES", case.cache_bytes)
+    monkeypatch.setattr(sizing, "_WORK_PER_THREAD", 1)
+    monkeypatch.setattr(sizing, "_EFFICIENT_ROWS", 4)
+    monkeypatch.setattr(sizing, "_TILE_CELLS", case.tile)
+    monkeypatch.setattr(products, "_BYTES_PER_JOB", 1000)
+    with monkeypatch.context() as patch:
+        patch.setattr(ffi, "call", guarded_call)
+        found = case.results(case.ours, "f4")
+    for (path, a), b in zip(
+        jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True
+    ):
+        scale = max(abs(b).max(), 1)
+        np.testing.assert_allclose(a, b, 0, 2e-5 * scale, err_msg=jax.tree_util.keystr(path))
+    if seed % 4 == 0:
+        assert_same_bits(case.results(case.ours, "f4"), found)  # and so on XLA's own threads
+
+
+@pytest.mark.parametrize(("at_end", "index"), [(True, 3), (False, -1)])
+def test_the_guard_stops_a_read_just_outside_a_buffer(at_end, index):
+    script = f"""
+import ctypes, numpy, guarded
+array = guarded.guarded_copy(numpy.ones(3, "f4"), {at_end}, True)
+print(ctypes.c_float.from_address(array.ctypes.data + 8).value, flush=True)
+ctypes.c_float.from_address(array.ctypes.data + 4 * {index}).value
+"""
+    command, folder = [sys.executable, "-c", script], os.path.dirname(__file__)
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert result.stdout == "1.0\n"
+    assert -result.returncode in (signal.SIGSEGV, signal.SIGBUS)
