@@ -6,10 +6,10 @@ import os
 
 import jax
 
-from benchmarks import linear, own_cells, peers, resources
+from benchmarks import backends, linear, own_cells, peers, resources
 from benchmarks.workloads import SUITES
 
-PARTS = "peers", "cells", "linear", "memory", "compile", "scaling", "padding", "step"
+PARTS = "peers", "cells", "backends", "linear", "memory", "compile", "scaling", "padding", "step"
 
 
 def main() -> None:
@@ -24,12 +24,16 @@ def main() -> None:
         parser.error(f"no workload has {args.only!r} in its name")
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
-    packages = "jax", "flax", "equinox", "torch", "onnxruntime"
+    packages = "jax", "llvmlite", "flax", "equinox", "torch", "onnxruntime"
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores; {versions}")
     reports = {
         "peers": lambda: peers.report(workloads, args.seconds),
         "cells": lambda: own_cells.report(args.seconds),
+        "backends": lambda: (
+            backends.report_speed(workloads, args.seconds),
+            backends.report_compile_time(),
+        ),
         "linear": lambda: (linear.report_cells(args.seconds), linear.report_scans(args.seconds)),
         "memory": resources.report_memory,
         "compile": resources.report_compile_time,
@@ -39,7 +43,8 @@ def main() -> None:
     }
     with jax.default_matmul_precision("highest"):
         for part in PARTS if "all" in args.parts else args.parts:
-            reports[part]()
+            if part != "backends" or jax.default_backend() == "cpu":
+                reports[part]()
 
 
 main()

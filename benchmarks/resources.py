@@ -1,13 +1,14 @@
 """Memory, compile time, growth with size, and the cost of padding and of a single step."""
 
 import dataclasses
+import functools
 import time
 
 import jax
 import numpy as np
 
 import jaxrnn as rnn
-from benchmarks.runners import with_flax
+from benchmarks.runners import with_flax, with_onnxruntime
 from benchmarks.timing import print_table, race
 from benchmarks.workloads import SUITES, Workload
 
@@ -98,38 +99,35 @@ def report_scaling(seconds: float) -> None:
 
 
 def report_padding(seconds: float) -> None:
-    w = SUITES["standard"][-1]
-    cases = {
-        "none given": None,
-        "all 100": np.full(w.batch, 100, np.int32),
-        "10 to 100": w.lengths,
-        "all 25": np.full(w.batch, 25, np.int32),
+    ragged, long = SUITES["standard"][-1], Workload("LSTM", "long", 1000, 32, 128, 128)
+    short = np.random.default_rng(0).integers(1, 51, long.batch)
+    batches = {
+        ragged: {"all 100": 100, "10 to 100": ragged.lengths, "all 25": 25},
+        long: {"all 1000": 1000, "1 to 50": short, "the same, but one of 1000": [1000, *short[1:]]},
     }
-    gradient = our_gradient(w.model)
-    times = race(
-        {name: timed_call(gradient, w.params, w.xs, n) for name, n in cases.items()}, seconds
-    )
-    rows = [
-        [
-            name,
-            f"{1 if n is None else n.mean() / w.num_steps:.0%}",
-            f"{times[name] / times['none given']:.0%}",
-        ]
-        for name, n in cases.items()
-    ]
-    print_table(f"Training {w.name} ({w.shape})", ["Lengths", "Real steps", "Time"], rows)
+    rows = []
+    for w, cases in batches.items():
+        gradient = our_gradient(w.model)
+        cases = {name: np.full(w.batch, n, np.int32) for name, n in cases.items()}
+        calls = {name: timed_call(gradient, w.params, w.xs, n) for name, n in cases.items()}
+        times = race(calls | {"none": timed_call(gradient, w.params, w.xs)}, seconds)
+        for name, n in cases.items():
+            shares = n.mean() / w.num_steps, times[name] / times["none"]
+            rows.append([f"{w.name} ({w.shape})", name, *map("{:.0%}".format, shares)])
+    header = "Workload", "Lengths", "Real steps", "Time"
+    print_table("Training, against the same batch with no lengths", header, rows)
 
 
 def report_step(seconds: float) -> None:
-    w = Workload("LSTM", "step", 1, 1, 16, 32)
-    state = rnn.initial_state(w.model, w.params, w.xs[0])
-
-    def step(params, state, x):
-        return rnn.step(w.model, params, state, x)
-
-    calls = {"jitted": jax.jit(step), "not jitted": step}
-    times = race(
-        {name: timed_call(f, w.params, state, w.xs[0]) for name, f in calls.items()}, seconds / 5
-    )
-    rows = [[name, f"{1e3 * taken:.0f}"] for name, taken in times.items()]
-    print_table("One step of LSTM(32) on one row", ["Call", "Microseconds"], rows)
+    rows = []
+    for hidden in 32, 256:
+        w = Workload("LSTM", "step", 1, 1, hidden // 2, hidden)
+        arguments = w.params, rnn.initial_state(w.model, w.params, w.xs[0]), w.xs[0]
+        step = functools.partial(rnn.step, w.model)
+        calls = {"Jitted": timed_call(jax.jit(step), *arguments)}
+        calls["Not jitted"] = timed_call(step, *arguments)
+        if runner := with_onnxruntime.build(w):
+            calls["onnxruntime"] = runner.infer
+        times = race(calls, seconds / 5)
+        rows.append([f"{w.inputs}, {hidden}", *(f"{1e3 * taken:.0f}" for taken in times.values())])
+    print_table("Microseconds for one step of an LSTM on one row", ["I, H", *calls], rows)

@@ -33,11 +33,11 @@ def as_if_on_an_accelerator(on_cpu, *others):
     return Target(False, *others)
 
 
-# At these sizes the default is one tile, early sites, joined products, and weights on the right.
+# At these sizes the default is one tile, and joined products.
 CHOICES = {
     "default": {},
-    "short_tiles_nothing_early": {"tile_size": always(2), "runs_early": always(False)},
-    "divided_products": {"joins_products": always(False), "puts_weights_left": always(True)},
+    "short_tiles": {"tile_size": always(2)},
+    "divided_products": {"joins_products": always(False)},
     "accelerator": {"tile_size": always(3), "Target": as_if_on_an_accelerator},
 }
 

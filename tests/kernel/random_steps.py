@@ -49,7 +49,9 @@ UNARY = [
     lambda v: jnp.sign(v) * jnp.log1p(abs(v)) + jnp.floor(v + 0.37) / 8,
     lambda v: v.max(-1, keepdims=True) - v.min(-1)[..., None],
     lambda v: jnp.einsum("...i,...i->...", v, jnp.tanh(v))[..., None] / v.shape[-1],
-    lambda v: lax.pad(v, v.dtype.type(0.5), [(0, 0, 0)] * (v.ndim - 1) + [(-1, 2, 0)]),
+    lambda v: lax.pad(
+        v, v.dtype.type(0.5), [(0, 0, 0)] * (v.ndim - 1) + [(-min(v.shape[-1] - 1, 2), 2, 0)]
+    ),
     lambda v: jnp.roll(v, 2, axis=-1),
 ]
 BINARY = [

@@ -25,7 +25,7 @@ FUNCTIONS = {
     lax.log: (np.log, 1.5),
     lax.log1p: (np.log1p, 2),
     lax.erf: (special.erf, 2),
-    lax.erfc: (special.erfc, 7),
+    lax.erfc: (special.erfc, 6),
     lax.rsqrt: (lambda x: 1 / np.sqrt(x), 1.5),
     lax.sqrt: (np.sqrt, 0.5),
     lax.sin: (np.sin, 1),

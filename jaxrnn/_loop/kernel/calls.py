@@ -44,7 +44,8 @@ class Kernel:
         )
         groups = math.prod(self.group_shape)
         self.sizes = sizes = sizing.choose_sizes(self.stages, groups, math.prod(batch), settings)
-        self.memory = Memory(self.stages, machine.host(), settings.masked, sizes.jobs > sizes.teams)
+        in_teams = bool(sizes.jobs > sizes.teams)
+        self.memory = Memory(self.stages, machine.host(), settings.masked, in_teams)
 
     @property
     def inputs(self) -> list[Slot]:

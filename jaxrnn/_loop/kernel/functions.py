@@ -119,11 +119,12 @@ def erfc(x: Value) -> Value:
 
 
 def _erf_ratio(square: float) -> float:
-    return math.erf(square**0.5) / square**0.5
+    return math.erf(square**0.5) / square**0.5 - 1
 
 
 def erf(x: Value) -> Value:
-    near_zero = x * _polynomial(x * x, _fit(_erf_ratio, 0.0, 1.0, 6))
+    excess = _polynomial(x * x, _fit(_erf_ratio, 0.0, 1.0, 6))
+    near_zero = (_abs(x) < 2**-100).choose(x * (2 / math.pi**0.5), _fma(x, excess, x))
     return (_abs(x) < 1).choose(near_zero, (1 - _erfc_of_size(_abs(x))).intrinsic("copysign", x))
 
 

@@ -17,7 +17,7 @@ from jaxrnn._types import Array, over_time, zeros_of
 
 def forward(loop: Loop, target: Target, ys: tuple[int, ...], record: bool) -> ForwardPass:
     def run(weights: Values, state: Values, xs: Values) -> Progress:
-        num_steps, runner = loop.settings.num_steps, _Forward(loop, target, weights, xs, record)
+        num_steps, runner = loop.settings.num_steps, _Forward(loop, target, weights, xs)
         blank_ys = {i: zeros_of(over_time(loop.program.y[i].type, num_steps)) for i in ys}
         tape = blank_buffers(loop.recorded if record else (), num_steps)
         return runner.walk.over_tiles(runner.run_tile, Progress(state, blank_ys, tape), xs)
@@ -26,12 +26,12 @@ def forward(loop: Loop, target: Target, ys: tuple[int, ...], record: bool) -> Fo
 
 
 class _Forward:
-    def __init__(self, loop: Loop, target: Target, weights: Values, xs: Values, record: bool):
+    def __init__(self, loop: Loop, target: Target, weights: Values, xs: Values):
         self.program, self.weights, self.xs = loop.program, weights, xs
         self.walk = Walk(loop, target, strategy.tile_size(loop, target), loop.settings.reverse)
-        # A site that needs no state may run before the loop. So do the input terms of the others,
+        # A site that needs no state runs before the loop. So do the input terms of the others,
         # unless they are joined to the recurrent ones.
-        self.early_sites = [s for s in loop.sites if strategy.runs_early(s, target, record)]
+        self.early_sites = [s for s in loop.sites if not s.recurrent_terms]
         late_sites = [s for s in loop.sites if s.recurrent_terms]
         self.joined = [s for s in late_sites if strategy.joins_products(s, target)]
         self.divided = [s for s in late_sites if s.input_terms and s not in self.joined]

@@ -25,16 +25,9 @@ def for_transposing(term: Term, weights: Values, target: Target) -> Partial:
     if not (target.lone_cpu and strategy.is_matrix_product(term)):
         return Partial(lambda weight, operand: term(operand, weight), weights[term.weight])
 
-    def weights_left(matrix: Array, operand: Array) -> Array:
-        # The barrier keeps XLA from folding the transposition back into the product. JAX can
-        # transpose it, although its documentation promises no derivative.
-        columns = lax.optimization_barrier(jnp.moveaxis(operand, -1, 0))
-        return _dot(term, columns, matrix, 0, 0)
-
-    matrix = _as_matrix(term, weights)
-    if strategy.puts_weights_left(term, target, result_width=matrix.shape[0]):
-        return Partial(weights_left, matrix)
-    return Partial(lambda transposed, operand: _dot(term, operand, transposed, -1, 1), matrix.T)
+    # Transposed once, before the loop: XLA's CPU kernels are slow on a transposed operand.
+    matrix = _as_matrix(term, weights).T
+    return Partial(lambda transposed, operand: _dot(term, operand, transposed, -1, 1), matrix)
 
 
 def site_over_tile(site: Site, operands: Values, weights: Values, target: Target) -> Array:

@@ -41,17 +41,6 @@ def tile_size(loop: Loop, target: Target) -> int:
     return even_size(longest, num_steps)
 
 
-def runs_early(site: Site, target: Target, record: bool) -> bool:
-    """Whether a site runs before the loop, for a whole tile. It must need no state.
-
-    On a CPU, a step with many rows gains less from that than copying the tile to a tape costs.
-    """
-    term = site.terms[0]
-    rows = _rows(term)
-    is_efficient = rows >= _EFFICIENT_ROWS and rows * term.weight.type.size >= _THREADED_PRODUCT
-    return not site.recurrent_terms and not (record and target.lone_cpu and is_efficient)
-
-
 def joins_products(site: Site, target: Target) -> bool:
     """Whether to compute `[x, h] @ [w_x; w_h]` in the loop, instead of `x @ w_x` before it.
 
@@ -70,17 +59,6 @@ def joins_products(site: Site, target: Target) -> bool:
         rows * sum(t.weight.type.size for t in ts) for ts in (site.input_terms, site.terms)
     )
     return extra < _SMALL_PRODUCT or total >= _THREADED_PRODUCT
-
-
-def puts_weights_left(term: Term, target: Target, result_width: int) -> bool:
-    """Whether to compute `(w.T @ h.T).T`.
-
-    XLA's CPU kernels repack the right operand on every call. For weights beyond the cache that
-    costs more than transposing the result, provided that the result is the narrow side.
-    """
-    weight_bytes = _size([term.weight])
-    is_narrow = result_width <= min(term.weight.type.shape)
-    return target.lone_cpu and _rows(term) > 1 and is_narrow and weight_bytes > _CORE_CACHE_BYTES
 
 
 def is_matrix_product(term: Term) -> bool:
