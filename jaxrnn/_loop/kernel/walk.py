@@ -19,7 +19,7 @@ from jaxrnn._loop.kernel.stages import Map, Phase, Stage, Stages, matrix_bytes, 
 from jaxrnn._loop.kernel.teams import Team
 
 _PREFETCH_CELLS = 3  # a map reads a row in several places at once, which no processor foresees
-_PARTS_OF_A_PRODUCT = 8  # for each member of a team, so that a slow one holds up the others little
+_PARTS_OF_A_PRODUCT = 16  # for each member of a team, so that a slow one holds up the others little
 
 
 def write_kernel(stages: Stages, memory: Memory) -> Function:
