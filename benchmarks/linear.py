@@ -14,7 +14,6 @@ from benchmarks.timing import print_table, race
 CELLS = rnn.GRU, rnn.LSTM, rnn.SLSTM, rnn.MinGRU, rnn.MinLSTM, rnn.LRU
 CELL_SHAPES = (1000, 16, 128, 128), (700, 24, 96, 160), (1500, 8, 128, 96), (1000, 32, 160, 128)
 SCAN_SHAPES = (1024, 16, 128), (4096, 1, 128), (65536, 1, 1)
-CHUNK = 64
 
 
 def report_cells(seconds: float) -> None:
@@ -43,15 +42,6 @@ def by_scan(a, b):
     return lax.scan(lambda h, x: (x[0] * h + x[1],) * 2, jnp.zeros_like(b[0]), (a, b))[1]
 
 
-def by_chunks(a, b):
-    def chunk(h, terms):
-        factors, sums = lax.associative_scan(compose, terms)
-        return (factors * h + sums)[-1], factors * h + sums
-
-    chunks = tuple(x.reshape(-1, CHUNK, *x.shape[1:]) for x in (a, b))
-    return lax.scan(chunk, jnp.zeros_like(b[0]), chunks)[1].reshape(b.shape)
-
-
 def ours(method, a, b):
     return rnn.linear_scan(a, b, method=method)[1]
 
@@ -61,7 +51,6 @@ SCANS = {
     "parallel": functools.partial(ours, "parallel"),
     "lax.scan": by_scan,
     "associative_scan": lambda a, b: lax.associative_scan(compose, (a, b))[1],
-    f"in chunks of {CHUNK}": by_chunks,
 }
 
 
