@@ -162,6 +162,51 @@ def test_what_the_kernel_cannot_take_runs_on_xla_unasked(step, state, message):
         run(functools.partial(rnn.time_loop, backend="kernel"), xs)
 
 
+def centred(v):
+    return v - v.mean(axis=0, keepdims=True)
+
+
+def rounded_cotangent(w):
+    identity = jax.custom_vjp(lambda w: w)
+    identity.defvjp(lambda w: (w, None), lambda _, d: (d.astype(int).astype(d.dtype),))
+    return identity(w)
+
+
+def top_three(z):
+    return jnp.where(z >= jax.lax.top_k(z, 3)[0][:, -1:], z, 0)
+
+
+TRAPS = {
+    "a_tie_across_rows": lambda w, h, x: (
+        jnp.where((z := x @ w) == z.max(0, keepdims=True), z, h / 2),
+        h,
+    ),
+    "a_tie_in_a_sort": lambda w, h, x: (h / 2 + top_three(x @ w), h),
+    "inputs_mixed_twice": lambda w, h, x: (jnp.tanh(h + centred(centred(x) @ w) ** 2), h),
+    "states_mixed": lambda w, h, x: (jnp.tanh(centred((h + centred(x)) @ w)), h),
+    "only_an_output_mixed": lambda w, h, x: (jnp.tanh(z := (h + centred(x)) @ w), centred(z) ** 2),
+    "a_delay_of_one": lambda w, h, x: (
+        jax.lax.pad(h[:, None], 0.0, [(0, 0, 0), (1, -1, 0), (0, 0, 0)])[:, 0] + x @ w,
+        h,
+    ),
+    "a_rounded_cotangent": lambda w, h, x: (jnp.tanh(h @ rounded_cotangent(w) + x), h),
+}
+
+
+@each("step", TRAPS)
+def test_steps_that_only_look_like_the_kernels(step):
+    def run(backend, w, xs):
+        step_of_w, state = functools.partial(step, w), jnp.zeros((8, 16))
+        state, ys = rnn.time_loop(step_of_w, state, xs, lengths=LENGTHS, backend=backend)
+        return state.sum() + ys.sum()  # so that the gradient needs no output
+
+    def results(backend):
+        loss, arguments = functools.partial(run, backend), (normal(16, 16) / 4, normal(5, 8, 16))
+        return jax.jit(loss)(*arguments), jax.jit(jax.grad(loss, (0, 1)))(*arguments)
+
+    assert_close(results(None), results("xla"))
+
+
 def test_a_refusal_names_the_layer():
     model, xs = rnn.Stack({"first": rnn.GRU(8), "second": rnn.LRU(8)}), normal(4, 2, 3)
     params = random_params(model, xs)

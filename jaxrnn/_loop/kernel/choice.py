@@ -45,7 +45,7 @@ def is_expected(loop: Loop) -> bool:
 
 def with_padding_filled(loop: Loop, weights: Values, xs: Values, tape: Values) -> Values:
     """A tape that XLA can go back over, even if the kernel wrote it and left its padding unset."""
-    if not (loop.settings.masked and is_expected(loop)):
+    if not (loop.settings.masked and is_expected(loop)) or _missing():
         return tape
     try:
         axes = steps.taped_axes(loop)

@@ -6,7 +6,7 @@ no state, such as a bias or a random mask, is left to XLA, and is read where it 
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,17 +20,20 @@ from jaxrnn._loop.kernel import expressions as ex
 from jaxrnn._loop.kernel.expressions import Axes, Buffer, Joined, Piece, Pieces, Role
 from jaxrnn._loop.kernel.functions import ELEMENTWISE
 from jaxrnn._loop.program import Kind, Op, Slot, Values, append_ops, needed_ops
-from jaxrnn._types import Flat, Shape
+from jaxrnn._types import Flat, Shape, is_inexact
 
 MAX_OPERATIONS = 5000  # each counted once for each piece; compiling takes about a second a thousand
-_SCALAR_DTYPES = {"bool", "int32", "int64", "float32", "float64"}
+_SCALAR_DTYPES = {"bool", "float32", "float64"}  # NumPy casts to these as XLA does
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
 _IDENTITIES = {"copy", "name", "pvary", "stop_gradient"}
 _RESHAPES = {"reshape", "squeeze"}
 _REDUCTIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
 # What JAX does to a weight's cotangent. Each is linear, so it can wait for the sum over all steps.
 _LINEAR = {"add_any", "broadcast_in_dim", "neg", "reduce_sum", "transpose", *_RESHAPES}
-_LINEAR |= {"concatenate", "convert_element_type", *_IDENTITIES}
+_LINEAR |= {"concatenate", *_IDENTITIES}
+# These only move or choose values, so XLA and the kernel agree on them to the bit.
+_EXACT = {"broadcast_in_dim", "concatenate", "convert_element_type", "pad", "select_n", "slice"}
+_EXACT |= {"split", "transpose", *_RESHAPES, *_IDENTITIES}
 
 
 class Row(NamedTuple):
@@ -44,7 +47,7 @@ class Rows:
     def __init__(self, function: Flat, inputs: list[Slot], batch: Shape):
         jaxpr = jax.make_jaxpr(function)(*(slot.type for slot in inputs))
         if jaxpr.effects:
-            raise Refusal("a derivative rule in it has side effects")
+            raise Refusal("a derivative has a side effect, or communicates between devices")
         self.ops: list[Op] = []
         self.constants: Values = {}
         self.outputs = append_ops(jaxpr, inputs, self.ops, self.constants, _body_of)
@@ -83,6 +86,15 @@ class Rows:
             self.rows.update(zip(op.outputs, found, strict=True))
             check_size(size := size + sum(len(row.pieces) for row in found))
 
+    def check_computed_once(self, by_xla: Iterable[Slot]) -> None:
+        """Two roundings of one value would break a tie that is exact, as in `z == z.max(0)`."""
+        for op in needed_ops(self.ops, by_xla, ()):
+            if op.name not in _EXACT and any(
+                s in self.rows and is_inexact(s.type) for s in op.outputs
+            ):
+                reason = next(iter(self._reasons.values()), "it mixes rows of the batch")
+                raise Refusal(f"{reason}, on a value that the kernel also computes")
+
     def is_left_to_xla(self, slot: Slot) -> bool:
         return slot not in self.rows and slot.kind < Kind.RECURRENT
 
@@ -120,7 +132,7 @@ class Rows:
                     raise Refusal("a weight's cotangent has a part that depends on no other")
             elif made_by[slot].name == "dot_general":
                 found[slot] = self._outer(made_by[slot])
-            elif made_by[slot].name in _LINEAR:
+            elif made_by[slot].name in _LINEAR or _keeps_float32(made_by[slot]):
                 return made_by[slot].inputs
             else:
                 raise Refusal(f"a weight's cotangent passes through {made_by[slot].name}")
@@ -141,7 +153,8 @@ class Rows:
             value = self._scalars.get(op.inputs[0])
         else:
             return False
-        if value is None or str(op.outputs[0].type.dtype) not in _SCALAR_DTYPES:
+        dtypes = _SCALAR_DTYPES if op.eqn else {*_SCALAR_DTYPES, "int32", "int64"}
+        if value is None or str(op.outputs[0].type.dtype) not in dtypes:
             return False
         with np.errstate(all="ignore"):
             self._scalars[op.outputs[0]] = np.asarray(value).astype(op.outputs[0].type.dtype)
@@ -242,11 +255,13 @@ class Rows:
     def _on_pad(self, op: Op, axes: Axes, params: Any) -> list[Row]:
         if op.inputs[1] in self.rows:
             raise Refusal("it pads with a value that changes")
-        _width(op.outputs[0].type.shape, axes)
+        shape = op.inputs[0].type.shape
         pieces, filler = (self.pieces(slot, axes) for slot in op.inputs)
         for axis, (low, high, interior) in enumerate(params["padding_config"]):
             if low or high or interior:
                 _check_is_feature(axis, axes)
+                if shape[axis] != ex.width_of(pieces):
+                    raise Refusal("it pads an axis that is not the features'")
                 if interior:
                     raise Refusal("it pads between entries")
                 before, after = (ex.spread(filler, n) if n > 0 else () for n in (low, high))
@@ -334,6 +349,11 @@ def _sides(op: Op) -> list[_Side]:
         places = {axis: place for place, axis in enumerate(own_shared)}
         sides.append(_Side(slot, own_summed, places | {axis: next(next_place) for axis in free}))
     return sides
+
+
+def _keeps_float32(op: Op) -> bool:
+    slots = *op.inputs, *op.outputs
+    return op.name == "convert_element_type" and all(s.type.dtype == jnp.float32 for s in slots)
 
 
 def _reduced(op: str, pieces: Pieces) -> Pieces:

@@ -1,6 +1,6 @@
 """The forward step, and `jax.vjp` of it, each as a kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -67,6 +67,7 @@ class _Step:
         settings = loop.settings._replace(reverse=reverse)
         self.kernel = Kernel(self.rows.batch, settings, self.results, outers)
         prepared = {s for s in self.kernel.inputs if s.kind == Kind.INPUT} - set(program.x)
+        self.rows.check_computed_once([*prepared, *self.by_xla])
         held = *program.x, *program.y, *program.state, *loop.recorded
         if _bytes(prepared) > _MAX_PREPARED * _bytes(held):
             raise Refusal("XLA would have to keep a large function of the input for every step")
@@ -89,47 +90,48 @@ class _Step:
         return jnp.broadcast_to(self.arrays[slot], (self.loop.settings.num_steps, *slot.type.shape))
 
 
-def _forward_step(loop: Loop, kept: Sequence[Slot]) -> _Step:
-    """Its outputs are the new state, and then the values of `kept`."""
-    program = loop.program
+class _ForwardStep(_Step):
+    def __init__(self, loop: Loop, ys: Iterable[int], taped: Sequence[Slot]):
+        program, ys = loop.program, list(ys)
+        wanted = [*program.new_state, *(program.y[i] for i in ys), *taped]
+        super().__init__(
+            loop, lambda *inputs: evaluate(program.ops, wanted, bind(program.inputs, inputs))
+        )
+        for slot in program.state:
+            self.read(slot, self.rows.buffer(slot, Role.STATE))
+        self.rows.analyse()
 
-    def function(*inputs: Array) -> list[Array]:
-        return evaluate(program.ops, [*program.new_state, *kept], bind(program.inputs, inputs))
+        # JAX's checks would take whatever lies in the padding of a tape for a result.
+        is_checked = jax.config.values["jax_debug_nans"] or jax.config.values["jax_debug_infs"]
+        tape_role, outputs = Role.OUTPUT if is_checked else Role.TAPE, iter(self.rows.outputs)
+        self.states = {old: self.carry(old, next(outputs)) for old in program.state}
+        self.ys = {i: (slot := next(outputs), self.give(slot, Role.OUTPUT)) for i in ys}
+        self.taped = {s: (slot := next(outputs), self.give(slot, tape_role)) for s in taped}
+        self.build(loop.settings.reverse)
 
-    step = _Step(loop, function)
-    for slot in program.state:
-        step.read(slot, step.rows.buffer(slot, Role.STATE))
-    step.rows.analyse()
-    return step
+    def __call__(self, weights: Values, state: Values, xs: Values) -> Progress:
+        self.run(weights, xs, state)
+        return Progress(
+            {slot: self.result(slot, buffer) for slot, buffer in self.states.items()},
+            {i: self.result(*entry) for i, entry in self.ys.items()},
+            {slot: self.result(*entry) for slot, entry in self.taped.items()},
+        )
 
 
 def forward(loop: Loop, ys: tuple[int, ...], record: bool) -> tuple[Kernel, ForwardPass]:
-    program, taped = loop.program, loop.recorded if record else []
-    step = _forward_step(loop, [*(program.y[i] for i in ys), *taped])
-    outputs = iter(step.rows.outputs)
-    states = {old: step.carry(old, next(outputs)) for old in program.state}
-    given = {i: (slot := next(outputs), step.give(slot, Role.OUTPUT)) for i in ys}
-    # JAX's checks would take whatever lies in the padding of a tape for a result.
-    is_checked = jax.config.values["jax_debug_nans"] or jax.config.values["jax_debug_infs"]
-    tape_role = Role.OUTPUT if is_checked else Role.TAPE
-    recorded = {s: (slot := next(outputs), step.give(slot, tape_role)) for s in taped}
-
-    def run(weights: Values, state: Values, xs: Values) -> Progress:
-        step.run(weights, xs, state)
-        return Progress(
-            {slot: step.result(slot, buffer) for slot, buffer in states.items()},
-            {i: step.result(*entry) for i, entry in given.items()},
-            {slot: step.result(*entry) for slot, entry in recorded.items()},
-        )
-
-    return step.build(loop.settings.reverse), run
+    if record and len(ys) < len(loop.program.y):
+        taped_axes(loop)  # an output that is not wanted may still get a cotangent
+    step = _ForwardStep(loop, ys, loop.recorded if record else [])
+    return step.kernel, step
 
 
 def taped_axes(loop: Loop) -> dict[Slot, Axes]:
-    """Where the batch axes are in each value that the kernel tapes. XLA computes the others."""
-    rows = _forward_step(loop, loop.recorded).rows
-    pairs = zip(loop.recorded, rows.outputs[len(loop.program.state) :], strict=True)
-    return {slot: rows.row(own).axes for slot, own in pairs if not rows.is_left_to_xla(own)}
+    """Where the batch axes are in each value that the kernel tapes. XLA computes the others.
+
+    Unless it refuses, no result depends on what is taped at a padded cell.
+    """
+    taped = _ForwardStep(loop, range(len(loop.program.y)), loop.recorded).taped
+    return {slot: buffer.axes for slot, (_, buffer) in taped.items() if buffer is not None}
 
 
 def backward(loop: Loop, flow: Flow) -> tuple[Kernel, BackwardPass]:
