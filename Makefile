@@ -3,20 +3,25 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
 
-.PHONY: example test test-slow test-kernel lint docs bench install-frameworks
+.PHONY: example test test-slow test-kernel pins lint docs bench install-frameworks
 
 example: $(VENV)/has-examples
 	$(BIN)/python examples/char_lm.py
 
 test: $(VENV)/has-test
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) --ignore tests/kernel -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/has-test
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) --ignore tests/kernel -m slow $(ARGS)
 
 # The other targets give XLA four devices and few optimisations. This one runs as users do.
 test-kernel: $(VENV)/has-test
 	JAXRNN_AS_USERS_DO=1 $(PYTEST) tests/kernel $(ARGS)
+
+# Promises new public names, and saves a file of each new cell, for every later release to keep.
+pins: $(VENV)/has-test
+	JAXRNN_PIN_API=1 $(BIN)/pytest -q tests/test_api.py
+	$(BIN)/python tests/saved_models.py
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check

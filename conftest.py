@@ -32,7 +32,7 @@ def _names_for_docstrings(doctest_namespace, request):
 @pytest.fixture(autouse=True, scope="module")
 def _compilation(request):
     """Tests spend most of their time compiling, so LLVM optimises only where rounding matters."""
-    is_exact = request.node.name in ("test_precision.py", "test_newer_cells.py")
+    is_exact = request.node.name in ("test_precision.py", "test_linear_cells_and_slstm.py")
     jax.config.update("jax_disable_most_optimizations", not (is_exact or AS_USERS_DO))
     yield
     jax.clear_caches()  # thousands of live executables would exhaust the memory mappings

@@ -2,7 +2,7 @@ site_name: jaxrnn
 site_description: Fast, functional recurrent networks for JAX
 use_directory_urls: false
 exclude_docs: theme/*.py
-hooks: [docs/theme/equations.py]
+hooks: [docs/theme/equations.py, docs/theme/layers.py]
 extra_css: [theme/extra.css]
 
 theme:

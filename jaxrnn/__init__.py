@@ -1,21 +1,28 @@
 """Fast, functional recurrent networks for JAX."""
 
-from jaxrnn import activations, analysis, graph, interop, summaries
+from jaxrnn import activations, graph
 from jaxrnn.cells import basicLSTMCell, gruCell, gruCellBp, gruCellFused, gruCellFusedBp
 from jaxrnn.freezing import freeze
 from jaxrnn.graph.model import Graph
-from jaxrnn.layers.base import Cell, Layer
+from jaxrnn.layers._endings import Ending
+from jaxrnn.layers._params import Param
+from jaxrnn.layers.base import Cell, Layer, Wrapper
 from jaxrnn.layers.context import Context
 from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm
+from jaxrnn.layers.linear_cell import LinearCell
 from jaxrnn.layers.parallel import LRU, MinGRU, MinLSTM
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman, LSTMState
 from jaxrnn.layers.slstm import SLSTM, SLSTMState
 from jaxrnn.layers.stochastic import Dropout, Zoneout
-from jaxrnn.layers.verbs import apply, init, initial_state, last_output, step
+from jaxrnn.layers.verbs import apply, init, initial_state, last_output, output_lengths, step
 from jaxrnn.linear import linear_scan
 from jaxrnn.padding import pad_sequences, sequence_mask
 from jaxrnn.scan import gruTimeLoop, gruTimeLoopBp, time_loop
 from jaxrnn.stack import Bidirectional, Residual, Reverse, Stack, multiRNNCell
+
+# isort: split
+# The tools come after the layers, since storage lists those that exist.
+from jaxrnn import analysis, interop, summaries, testing
 from jaxrnn.storage import load, save
 from jaxrnn.summaries.measure import summary
 
@@ -33,16 +40,20 @@ __all__ = [
     "Dropout",
     "Elman",
     "Embedding",
+    "Ending",
     "Graph",
     "LSTMState",
     "Layer",
     "LayerNorm",
+    "LinearCell",
     "MinGRU",
     "MinLSTM",
+    "Param",
     "Residual",
     "Reverse",
     "SLSTMState",
     "Stack",
+    "Wrapper",
     "Zoneout",
     "activations",
     "analysis",
@@ -63,11 +74,13 @@ __all__ = [
     "linear_scan",
     "load",
     "multiRNNCell",
+    "output_lengths",
     "pad_sequences",
     "save",
     "sequence_mask",
     "step",
     "summaries",
     "summary",
+    "testing",
     "time_loop",
 ]

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._types import Array
+from jaxrnn._core.arrays import Array
 
 __all__ = ["NAMES", "Activation", "Clipped", "get"]
 

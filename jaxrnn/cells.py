@@ -4,15 +4,15 @@ Each recurrence is written once, in `lstm_update` and `gru_update`. The layers c
 the functions that reproduce TensorFlow.js and libnd4j, which keep their upstream names.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._arithmetic import add_bias, per_feature, product
-from jaxrnn._shapes import checked_arrays
-from jaxrnn._types import Array, ArrayLike, DType
+from jaxrnn._core.arithmetic import add_bias, per_feature, product
+from jaxrnn._core.arrays import Array, ArrayLike, DType
+from jaxrnn._core.shapes import checked_arrays
 
 Elementwise: TypeAlias = Callable[[Array], Array]
 
@@ -28,24 +28,22 @@ def lstm_update(
     *,
     gates: Sequence[Elementwise] = _LSTM_GATES,
     output: Elementwise = jnp.tanh,
-    peepholes: Sequence[Array] | None = None,
-    clip: float | None = None,
+    peepholes: Mapping[str, Array] | None = None,
+    clip: Elementwise = lambda c: c,
 ) -> tuple[Array, Array]:
     """The LSTM's `(c', h')`, from its four gates before activation. All are `[..., H]`.
 
-    c' = clip(sigmoid(f + p_f * c) * c + sigmoid(i + p_i * c) * tanh(g))
+    c' = clip(sigmoid(f + p_f * c) * c + sigmoid(i + p_i * c) * tanh(g + p_g * c))
     h' = sigmoid(o + p_o * c') * tanh(c')
     """
-    input_gate, forget_gate, candidate, output_gate = gates
-    if peepholes is not None:
-        p_i, p_f, p_o = (per_feature(p, c) for p in peepholes)
-        i, f = i + p_i * c, f + p_f * c
-    c = forget_gate(f) * c + input_gate(i) * candidate(g)
-    if clip is not None:
-        c = jnp.clip(c, -clip, clip)
-    if peepholes is not None:
-        o = o + p_o * c
-    return c, output_gate(o) * output(c)
+    act_i, act_f, act_g, act_o = gates
+
+    def p(name: str, c: Array) -> Array | int:
+        return per_feature(peepholes[name], c) * c if peepholes and name in peepholes else 0
+
+    c = clip(act_f(f + p("p_f", c)) * c + act_i(i + p("p_i", c)) * act_g(g + p("p_g", c)))
+    h = act_o(o + p("p_o", c)) * output(c)
+    return c, h
 
 
 def gru_update(

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import jax
 import optax
 
-from jaxrnn._checks import as_optimizer
-from jaxrnn._types import PyTree
+from jaxrnn._core.arrays import PyTree
+from jaxrnn._core.checks import as_optimizer
 
 Path = tuple[str, ...]
 

@@ -9,11 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn import _layout
-from jaxrnn._checks import as_array, check_count, check_flag, check_shape
-from jaxrnn._loop import Options
-from jaxrnn._masks import choose, flip_time, resets_going_back, zero_unless
-from jaxrnn._types import (
+from jaxrnn._core.arrays import (
     Array,
     ArrayLike,
     PyTree,
@@ -22,6 +18,10 @@ from jaxrnn._types import (
     can_adopt,
     common_dtype,
 )
+from jaxrnn._core.checks import as_array, check_flag, check_shape
+from jaxrnn._core.layout import Layout, Marks, as_marks, find_layout
+from jaxrnn._core.masks import choose, flip_time, resets_going_back, zero_unless
+from jaxrnn._loop import Options
 from jaxrnn.scan import run_steps
 
 Method = Literal["parallel", "sequential"] | None
@@ -72,20 +72,16 @@ def linear_scan(
     check_flag(reverse, "reverse")
     check_flag(time_major, "time_major")
     a, b = (jnp.asarray(as_array(value, name)) for value, name in ((a, "a"), (b, "b")))
-    marks = _layout.as_marks(lengths, mask, reset)
-    check_count(batch_rank, "batch_rank", minimum=0, optional=True)
-    if batch_rank is None:
-        batch_rank = _layout.marked_batch_rank(marks, has_time=True)
-    if batch_rank is None and not time_major and b.ndim == 2:
+    marks = as_marks(lengths, mask, reset)
+    if not time_major and b.ndim == 2 and all(given is None for given in (batch_rank, *marks)):
         raise ValueError(
             f"b has shape {b.shape}, which could be [B, T] or [T, features]: give batch_rank=1 or 0"
         )
-    if batch_rank is None:
-        batch_rank = 0 if time_major else max(b.ndim - 2, 0)
     if b.ndim == 0:
         raise ValueError("b must have a time axis, but is a scalar")
-    layout = _layout.find_layout(b, marks, batch_rank, 0 if time_major else batch_rank, name="b")
-    features = b.shape[1 + batch_rank :]
+    guess: dict[str, Any] = {"example": () if time_major else b, "feature_rank": 1}
+    layout = find_layout(b, marks, batch_rank, time_major=time_major, **guess, name="b")
+    features = b.shape[1 + len(layout.batch_shape) :]
     if a.shape not in (b.shape, features[len(features) - a.ndim :]):
         raise ValueError(
             f"a must have the shape of b, {b.shape}, or of its last axes, up to {features}, "
@@ -100,13 +96,13 @@ def linear_scan(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _linear_scan(
-    layout: _layout.Layout,
+    layout: Layout,
     reverse: bool,
     method: Method,
     a: Array,
     b: Array,
     states: dict[str, Array],
-    marks: _layout.Marks,
+    marks: Marks,
 ) -> tuple[Array, Array]:
     # A Python number follows the arrays, and a state only makes the result complex.
     deciding = [b, *([] if can_adopt(a, b.dtype) else [a])]
@@ -122,7 +118,7 @@ def _linear_scan(
         reset = resets_going_back(reset, mask)
     order: dict[str, Any] = {"mask": mask, "reset": reset, "reverse": reverse}
 
-    def step(h: Array, x: list[Array], _: None) -> tuple[Array, Array]:
+    def step(h: Array, x: list[Array]) -> tuple[Array, Array]:
         h = (jnp.broadcast_to(a, h.shape) if is_shared else x[1]) * h + x[0]
         return h, h
 

@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn import _layout
-from jaxrnn._checks import as_array, check_count, check_flag, describe, is_traced
-from jaxrnn._types import Array, ArrayLike, PyTree
+from jaxrnn._core import layout
+from jaxrnn._core.arrays import Array, ArrayLike, PyTree
+from jaxrnn._core.checks import as_array, check_count, check_flag, describe, is_traced
 
 
 def pad_sequences(
@@ -111,7 +111,7 @@ def sequence_mask(lengths: ArrayLike, num_steps: int, *, time_major: bool = True
     """
     check_flag(time_major, "time_major")
     check_count(num_steps, "num_steps", minimum=0)
-    lengths = _layout.as_lengths(lengths)
-    _layout.check_length_range(lengths, num_steps)
-    mask = _layout.lengths_to_mask(lengths, num_steps)
+    lengths = layout.as_lengths(lengths)
+    layout.check_length_range(lengths, num_steps)
+    mask = layout.lengths_to_mask(lengths, num_steps)
     return mask if time_major else jnp.moveaxis(mask, 0, -1)

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrnn import _layout, _loop
-from jaxrnn._checks import (
+from jaxrnn import _loop
+from jaxrnn._core.arrays import Array, ArrayLike, PyTree, at_least_float32, can_adopt, is_inexact
+from jaxrnn._core.checks import (
     as_arrays,
     check_batch_axes,
     check_flag,
@@ -16,10 +17,10 @@ from jaxrnn._checks import (
     describe,
     name_at,
 )
+from jaxrnn._core.layout import as_marks, find_layout
+from jaxrnn._core.masks import as_sequence, choose, postpone_resets, resets_going_back, zero_unless
+from jaxrnn._core.shapes import checked_arrays
 from jaxrnn._loop import BackendName, Options
-from jaxrnn._masks import choose, resets_going_back, zero_unless
-from jaxrnn._shapes import checked_arrays
-from jaxrnn._types import Array, ArrayLike, PyTree, at_least_float32, can_adopt
 from jaxrnn.cells import fused_gru_update
 
 
@@ -38,6 +39,7 @@ def time_loop(
     checkpoint_every: int | None = None,
     unroll: int | None = None,
     backend: BackendName = None,
+    truncate_every: int | None = None,
 ) -> tuple[PyTree, PyTree]:
     """`lax.scan` for recurrent networks: with padding, resets and a faster gradient.
 
@@ -70,6 +72,8 @@ def time_loop(
         backend: "kernel" is machine code for a CPU, generated from `step`; if it cannot take the
             step, the error says why. "xla" takes every step. None picks the faster. They differ
             only in rounding.
+        truncate_every: k, to stop the state's gradient before steps k, 2k, ..., as cutting the
+            sequence into chunks would. A reversed loop stops it at the same boundaries.
 
     Returns:
         The final state, and the outputs `ys`, a pytree of arrays `[T, *batch, ...]`.
@@ -87,14 +91,13 @@ def time_loop(
     check_flag(reverse, "reverse")
     check_flag(time_major, "time_major")
     state = jax.tree.map(jnp.asarray, as_arrays(state, "state"))
-    xs, marks = as_arrays(xs, "xs"), _layout.as_marks(lengths, mask, reset)
-    has_inputs = bool(jax.tree.leaves(xs))
-
-    batch_rank = _layout.marked_batch_rank(marks, has_time=True)
-    if batch_rank is None:  # then only the place of the time axis depends on it
-        example = xs if has_inputs else state
-        batch_rank = 0 if time_major else _layout.infer_batch_rank(example, has_time=has_inputs)
-    layout = _layout.find_layout(xs, marks, batch_rank, 0 if time_major else batch_rank, num_steps)
+    xs, marks = as_arrays(xs, "xs"), as_marks(lengths, mask, reset)
+    # With no marks, only the place of the time axis depends on the batch axes.
+    example = (
+        () if time_major else xs if jax.tree.leaves(xs) else jax.eval_shape(as_sequence, state)
+    )
+    layout = find_layout(xs, marks, time_major=time_major, example=example, num_steps=num_steps)
+    batch_rank = layout.time_axis or len(layout.batch_shape)
     check_batch_axes(state, layout.batch_shape, "state")
     if reset_state is not None:
         reset_state = conform(reset_state, state, "reset_state")
@@ -103,7 +106,7 @@ def time_loop(
     if reverse and reset is not None:
         reset = resets_going_back(reset, mask)
     state, ys = run_steps(
-        lambda state, x, _: step(state, x),
+        step,
         state,
         layout.to_time_major(xs),
         num_steps=layout.num_steps,
@@ -111,7 +114,7 @@ def time_loop(
         reset=reset,
         reset_state=reset_state,
         reverse=reverse,
-        options=Options(checkpoint_every, unroll, backend),
+        options=Options(checkpoint_every, unroll, backend, truncate_every),
     )
     for path, y in jax.tree.leaves_with_path(ys):
         if not time_major and y.ndim <= batch_rank:
@@ -123,32 +126,33 @@ def time_loop(
 
 
 def run_steps(
-    step: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, PyTree]],
+    step: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
     state: PyTree,
     xs: PyTree,
-    unmasked: PyTree = None,
     *,
     num_steps: int,
     mask: Array | None,
     reset: Array | None,
     reset_state: PyTree,
     reverse: bool = False,
+    flipped: bool = False,
     options: Options,
     name: str = "step",
 ) -> tuple[PyTree, PyTree]:
     """`time_loop` on checked, time-major arguments. `reset` marks restarts in the order of the run.
 
-    `step` also gets its slice of `unmasked`, which needs no batch axes.
+    `flipped` says that the time axis is the caller's turned round.
     """
     if reset is not None and reset_state is None:
         reset_state = jax.tree.map(jnp.zeros_like, state)
 
     def guarded_step(held: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
-        is_real, restarts, x, extra = inputs
-        state = held if restarts is None else choose(restarts, _cast(reset_state, held), held)
+        is_real, restarts, is_cut, x = inputs
+        state = _without_gradient(is_cut, held)
+        state = state if restarts is None else choose(restarts, _cast(reset_state, held), state)
         # Masked rows run on zeros: an overflow there would turn a zero cotangent into NaN.
         state, x = zero_unless(is_real, (state, x))
-        state, y = _checked_result(step(state, x, extra), held, name)
+        state, y = _checked_result(step(state, x), held, name)
         if is_real is None:
             return state, y
         check_batch_axes(state, is_real.shape, f"{name}: state")
@@ -156,7 +160,29 @@ def run_steps(
         return choose(is_real, state, _cast(held, state)), zero_unless(is_real, y)
 
     settings = _loop.Settings(num_steps, reverse, mask is not None, options, name)
-    return _loop.scan(guarded_step, state, (mask, reset, xs, unmasked), settings)
+    cuts, is_cut_after = _truncation(settings, mask, flipped)
+    state, ys = _loop.scan(guarded_step, state, (mask, reset, cuts, xs), settings)
+    return _without_gradient(is_cut_after, state), ys
+
+
+def _truncation(settings: _loop.Settings, mask: Array | None, flipped: bool) -> tuple[Any, Any]:
+    """The real steps that follow a boundary, and the rows in which none follows the last."""
+    if (every := settings.options.truncate_every) is None:
+        return None, None
+    done = jnp.arange(settings.num_steps)  # steps of the run, before each one
+    boundary = settings.num_steps - done if settings.reverse != flipped else done
+    cuts, is_due, order = (boundary % every == 0) & (done > 0), None, -1 if settings.reverse else 1
+    if mask is not None:
+        cuts = jax.lax.broadcast_in_dim(cuts, mask.shape, (0,))
+        cuts, is_due = postpone_resets(cuts, mask[::order])
+    return cuts[::order], is_due
+
+
+def _without_gradient(flags: Any, state: PyTree) -> PyTree:
+    def cut(leaf: Array) -> Array:
+        return choose(flags, jax.lax.stop_gradient(leaf), leaf) if is_inexact(leaf) else leaf
+
+    return state if flags is None else jax.tree.map(cut, state)
 
 
 def _cast(tree: PyTree, like: PyTree) -> PyTree:

@@ -9,37 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._checks import as_array, describe
-from jaxrnn._masks import (
+from jaxrnn._core.arrays import Array, ArrayLike, PyTree, promoted_dtype
+from jaxrnn._core.checks import as_array, describe
+from jaxrnn._core.masks import (
     as_sequence,
-    flip_time,
     only_step,
-    resets_going_back,
     where_features_end,
 )
-from jaxrnn._types import Array, ArrayLike, PyTree, promoted_dtype
-from jaxrnn.layers._calls import (
-    Part,
-    blank_output,
-    check_same_shapes,
-    end_layer,
-    parts_of,
-    run_layer,
-    run_on_ending,
-    start_layer,
-)
-from jaxrnn.layers._repeats import run_in_turn, start_in_turn
-from jaxrnn.layers.base import (
-    Ending,
-    Layer,
-    Node,
-    Source,
-    Wiring,
-    check_layer,
-    label_of,
-    mixed_at_start,
-    set_fields,
-)
+from jaxrnn.layers._endings import Ending, mixed_at_start
+from jaxrnn.layers._repeats import run_in_turn
+from jaxrnn.layers._running import reads_all_steps
+from jaxrnn.layers.base import Layer, Wrapper, check_is_layer, set_fields
 from jaxrnn.layers.context import Context, key_for
 
 
@@ -110,7 +90,7 @@ class Stack(Layer):
     """
 
     layers: tuple[tuple[str, Layer], ...]
-    _masks_itself: ClassVar[bool] = True
+    handles_padding: ClassVar[bool] = True
 
     def __init__(self, layers: Mapping[str, Layer] | Sequence[Layer] | Sequence[tuple[str, Layer]]):
         if not isinstance(layers, Mapping | list | tuple) or not layers:
@@ -124,74 +104,39 @@ class Stack(Layer):
         if not all(isinstance(label, str) for label in labels) or len(set(labels)) < len(labels):
             raise ValueError(f"the labels of layers must be distinct strings, but are {labels}")
         for label, layer in pairs:
-            check_layer(layer, f"layers[{label!r}]")
+            check_is_layer(layer, f"layers[{label!r}]")
         set_fields(self, layers=tuple(pairs))
 
-    def init(self, key: Array, x: PyTree, ctx: Context) -> PyTree:
-        params = {}
-        for label, layer, _, inner in parts_of(self.layers, {}, ctx):
-            params[label] = layer.init(key_for(label, key), x, inner)
-            x = blank_output(layer, params[label], x, inner)
-        return params
-
-    def initial_state(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
-        return start_in_turn(parts_of(self.layers, params, ctx), x)
+    def children(self) -> dict[str, Layer]:
+        return dict(self.layers)
 
     def apply(
         self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
     ) -> tuple[PyTree, PyTree]:
-        return run_in_turn(parts_of(self.layers, params, ctx), state, xs)
+        return run_in_turn(self.layers, params, state, xs, ctx)
 
-    def _wiring(self) -> Wiring:
-        nodes, source = {}, Source("input", None)
-        for label, layer in self.layers:
-            nodes[label], source = Node(layer, (source,)), Source(label, label)
-        return Wiring(nodes, (source,))
-
-    def _input_rank(self) -> int | None:
-        ranks = (layer._input_rank() for _, layer in self.layers if not layer._keeps_shape)
-        return next(ranks, None)
-
-    def _check_values(self, xs: Any, real_steps: Callable[[], Any], ctx: Context) -> None:
-        label, first = self.layers[0]
-        first._check_values(xs, real_steps, ctx.child(label))
-
-    def _ending(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending | None:
-        parts = parts_of(self.layers, params, ctx)
-        stateful = [i for i, (label, *_) in enumerate(parts) if jax.tree.leaves(state[label])]
-        if not stateful:
-            return None
-        _, xs = run_in_turn(parts[: stateful[-1]], state, xs)
-        label, layer, own, inner = parts[stateful[-1]]
-        ending = end_layer(layer, own, state[label], xs, inner)
-        for part in parts[stateful[-1] + 1 :]:
-            ending = run_on_ending(part, state[part.label], ending)
+    def last_output(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
+        readers = [
+            i for i, (k, layer) in enumerate(self.layers) if reads_all_steps(layer, state[k])
+        ]
+        if not readers:
+            return super().last_output(params, state, xs, ctx)
+        _, xs = run_in_turn(self.layers[: readers[-1]], params, state, xs, ctx)
+        (label, layer), *later = self.layers[readers[-1] :]
+        ending = ctx.last_output(layer, params.get(label, {}), state[label], xs, label)
+        for label, layer in later:
+            ending = ctx.run_on_ending(layer, params.get(label, {}), state[label], ending, label)
         return ending
 
+    def output_lengths(self, lengths: Any) -> Any:
+        for _, layer in self.layers:
+            lengths = layer.output_lengths(lengths)
+        return lengths
 
-@dataclasses.dataclass(frozen=True)
-class Wrapper(Layer):
-    """A layer around one other, which adds no level to params or state."""
-
-    layer: Layer
-
-    def __post_init__(self) -> None:
-        check_layer(self.layer, "layer")
-
-    def init(self, key: Array, x: PyTree, ctx: Context) -> PyTree:
-        return self.layer.init(key, x, ctx)
-
-    def initial_state(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
-        return self.layer.initial_state(params, x, ctx)
-
-    def _wiring(self) -> Wiring | None:
-        return self.layer._wiring()
-
-    def _input_rank(self) -> int | None:
-        return self.layer._input_rank()
-
-    def _check_values(self, xs: Any, real_steps: Callable[[], Any], ctx: Context) -> None:
-        self.layer._check_values(xs, real_steps, ctx)
+    def input_rank(self) -> int | None:
+        return next(
+            (layer.input_rank() for _, layer in self.layers if not layer.keeps_features), None
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,43 +153,7 @@ class Reverse(Wrapper):
         [[2.0], [1.0], [0.0]]
     """
 
-    _masks_itself: ClassVar[bool] = True
-
-    def apply(
-        self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
-    ) -> tuple[PyTree, PyTree]:
-        _refuse_single_step(self, ctx)
-        if not self._flips_inputs():
-            backwards = ctx.replace(reset=_restarts(ctx), _reverse=True)
-            return run_layer(self.layer, params, state, xs, backwards)
-        state, ys = run_layer(self.layer, params, state, flip_time(xs), _flipped(ctx))
-        return state, flip_time(ys)
-
-    def _flips_inputs(self) -> bool:
-        return not self.layer._can_reverse()
-
-    def _ending(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
-        y, at_start = end_layer(self.layer, params, state, flip_time(xs), _flipped(ctx))
-        return Ending(y, 1 - at_start)
-
-
-def _restarts(ctx: Context) -> Array | None:
-    if ctx.reset is None or ctx._reset_going_back is not None:
-        return ctx._reset_going_back
-    return resets_going_back(ctx.reset, ctx.mask)
-
-
-def _flipped(ctx: Context) -> Context:
-    mask, reset, going_back = flip_time((ctx.mask, _restarts(ctx), ctx.reset))
-    return ctx.replace(mask=mask, reset=reset, _reset_going_back=going_back)
-
-
-def _refuse_single_step(layer: Layer, ctx: Context) -> None:
-    if ctx._layout.time_axis is None:
-        raise ValueError(
-            f"step cannot run {label_of(layer, ctx)}, which reads the future: only apply and "
-            "last_output can, on whole sequences"
-        )
+    reverses: ClassVar[bool] = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -261,41 +170,54 @@ class Residual(Wrapper):
     def apply(
         self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
     ) -> tuple[PyTree, PyTree]:
-        state, ys = run_layer(self.layer, params, state, xs, ctx)
+        state, ys = super().apply(params, state, xs, ctx)
         self._check(xs, ys, ctx)
         return state, _combine(operator.add, xs, ys)
 
+    def output_lengths(self, lengths: Any) -> Any:
+        if super().output_lengths(lengths) is not lengths:
+            raise ValueError(
+                f"Residual cannot add its input to {self.layer}, which changes the time axis"
+            )
+        return lengths
+
     def _check(self, xs: PyTree, ys: PyTree, ctx: Context) -> None:
-        action = f"{label_of(self, ctx)} adds its input to its layer's output"
+        action = f"{ctx.name_of(self)} adds its input to its layer's output"
         check_same_shapes(xs, ys, action, ctx)
 
-    def _ending(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
-        y, at_start = end_layer(self.layer, params, state, xs, ctx)
+    def last_output(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
+        y, at_start = ctx.last_output(self.layer, params, state, xs)
         x = where_features_end(xs, ctx.mask, at_start)
         self._check(as_sequence(x), as_sequence(y), ctx)
         return Ending(_combine(operator.add, x, y), at_start)
 
 
 class SideBySide(Layer):
-    """Layers that read the same input, and keep their params and state under their labels."""
+    """Children that all read the same input, so that they start without being traced."""
 
-    _masks_itself: ClassVar[bool] = True
-
-    def _wiring(self) -> Wiring:
-        raise NotImplementedError
-
-    def _parts(self, params: Any, ctx: Context) -> list[Part]:
-        return parts_of(self._wiring().layers(), params, ctx)
+    handles_padding: ClassVar[bool] = True
 
     def init(self, key: Array, x: PyTree, ctx: Context) -> PyTree:
-        parts = self._parts({}, ctx)
+        children = self.children().items()
         return {
-            label: layer.init(key_for(label, key), x, inner) for label, layer, _, inner in parts
+            label: layer.init(key_for(label, key), x, ctx.child(label)) for label, layer in children
         }
 
     def initial_state(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
-        parts = self._parts(params, ctx)
-        return {label: start_layer(layer, own, x, inner) for label, layer, own, inner in parts}
+        self.check_params(params, x, ctx)
+        children = self.children().items()
+        return {k: ctx.initial_state(layer, params.get(k, {}), x, k) for k, layer in children}
+
+
+def check_same_shapes(
+    left: PyTree, right: PyTree, action: str, ctx: Context, any_width: bool = False
+) -> None:
+    def shapes(tree: PyTree, stop: int | None = None) -> PyTree:
+        return jax.tree.map(lambda leaf: ctx.shape_of(leaf.shape[1:stop]), tree)
+
+    stop = -1 if any_width else None
+    if shapes(left, stop) != shapes(right, stop):
+        raise ValueError(f"{action}, but they have shapes {shapes(left)} and {shapes(right)}")
 
 
 _MERGES: dict[str, Callable[[Array, Array], Array]] = {
@@ -332,41 +254,37 @@ class Bidirectional(SideBySide):
 
     def __init__(self, forward: Layer, backward: Layer | None = None, *, merge: str = "concat"):
         backward = forward if backward is None else backward
-        check_layer(forward, "forward")
-        check_layer(backward, "backward")
+        check_is_layer(forward, "forward")
+        check_is_layer(backward, "backward")
         if not isinstance(merge, str) or merge not in _MERGES:
             raise ValueError(f"merge must be one of {list(_MERGES)}, but is {merge!r}")
         set_fields(self, forward=forward, backward=backward, merge=merge)
 
-    def _wiring(self) -> Wiring:
-        return Wiring.side_by_side({"forward": self.forward, "backward": Reverse(self.backward)})
+    def children(self) -> dict[str, Layer]:
+        return {"forward": self.forward, "backward": Reverse(self.backward)}
 
     def apply(
         self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
     ) -> tuple[PyTree, PyTree]:
-        _refuse_single_step(self, ctx)
+        ctx.refuse_step(self, "reads the future")
         new_state, ys = {}, {}
-        for label, layer, own, inner in self._parts(params, ctx):
-            new_state[label], ys[label] = run_layer(layer, own, state[label], xs, inner)
+        for label, layer in self.children().items():
+            new_state[label], ys[label] = ctx.run(
+                layer, params.get(label, {}), state[label], xs, label
+            )
         return new_state, self._merge(ys["forward"], ys["backward"], ctx)
 
     def _merge(self, forward: PyTree, backward: PyTree, ctx: Context) -> PyTree:
-        action = f"{label_of(self, ctx)} merges its two outputs by {self.merge!r}"
+        action = f"{ctx.name_of(self)} merges its two outputs by {self.merge!r}"
         check_same_shapes(forward, backward, action, ctx, any_width=self.merge == "concat")
         return _combine(_MERGES[self.merge], forward, backward)
 
-    def _input_rank(self) -> int | None:
-        return self.forward._input_rank()
+    def input_rank(self) -> int | None:
+        return self.forward.input_rank()
 
-    def _check_values(self, xs: Any, real_steps: Callable[[], Any], ctx: Context) -> None:
-        for _, layer, _, inner in self._parts({}, ctx):
-            layer._check_values(xs, real_steps, inner)
-
-    def _ending(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
-        parts = self._parts(params, ctx)
-        ends = [
-            end_layer(layer, own, state[label], xs, inner) for label, layer, own, inner in parts
-        ]
+    def last_output(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
+        children = self.children().items()
+        ends = [ctx.last_output(layer, params.get(k, {}), state[k], xs, k) for k, layer in children]
         ys = self._merge(as_sequence(ends[0].y), as_sequence(ends[1].y), ctx)
         y = only_step(ys)
         if self.merge == "concat" and isinstance(y, jax.Array):

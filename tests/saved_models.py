@@ -1,7 +1,7 @@
 """The models of the files in `data/format_1`, which every later release must load.
 
-Those files are never written again. A new layer gets a new entry here, and running this module
-writes the files that are missing, with the outputs that go with them.
+Those files are never written again. A new cell gets an entry by itself, and any other layer needs
+one here. `make pins` writes the files that are missing, with the outputs that go with them.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ import pathlib
 import jax
 import jax.numpy as jnp
 import numpy as np
-from support import random_params
+from support import cells_missing_from, random_params
 
 import jaxrnn as rnn
 from jaxrnn import graph
@@ -92,7 +92,9 @@ SAVED = {
     "clipped": (rnn.Elman(2, activation=rnn.activations.Clipped("tanh", 0.5)), FLOATS),
     "custom": (rnn.Stack([Leaky((0.1, 0.5, 0.9)), graph.Function(cube)]), FLOATS),
     "bfloat16": (rnn.LSTM(2), FLOATS),
+    "wrapper": (rnn.Wrapper(rnn.Elman(2)), FLOATS),
 }
+SAVED |= {name: (kind(2), FLOATS) for name, kind in cells_missing_from(SAVED).items()}
 
 
 def outputs(model, params, xs):

@@ -1,14 +1,23 @@
 """Random data, comparisons, and the models and transforms that many tests share."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxrnn as rnn
+from jaxrnn.storage._names import LAYERS
 
 KEY = jax.random.key(0)
 WIDTH = 3  # of every model's input
+
+
+def cells_missing_from(cases):
+    """The public cells that no case names. Each takes its size as its first argument."""
+    kinds = {name: kind for name, kind in LAYERS.items() if issubclass(kind, rnn.Cell)}
+    return {name.lower(): kind for name, kind in kinds.items() if f"{name}(" not in repr(cases)}
+
 
 CELLS = {
     "lstm": rnn.LSTM(4),
@@ -22,6 +31,8 @@ CELLS = {
     "lru": rnn.LRU(4, method="parallel"),
     "slstm": rnn.SLSTM(4, num_heads=2),
 }
+NEW_CELLS = cells_missing_from(CELLS)  # they get every test, with their default options
+CELLS |= {name: kind(4) for name, kind in NEW_CELLS.items()}
 CAUSAL = CELLS | {
     "dense": rnn.Dense(4, activation="tanh"),
     "layer_norm": rnn.LayerNorm(),
@@ -123,9 +134,8 @@ def assert_close(actual, expected, tolerance=None):
 
 
 def assert_same_bits(actual, expected):
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert (a.dtype, a.shape) == (b.dtype, b.shape)
         assert np.asarray(a).tobytes() == np.asarray(b).tobytes()
 
 

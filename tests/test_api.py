@@ -3,8 +3,10 @@
 import ast
 import dataclasses
 import inspect
+import os
 import pathlib
 import re
+import runpy
 import subprocess
 import sys
 
@@ -13,16 +15,16 @@ import jaxrnn as rnn
 PACKAGE = pathlib.Path(rnn.__file__).parent
 ROOT = pathlib.Path(__file__).parent.parent
 LEVELS = [
-    "_types",
-    "_arithmetic _checks _extras _labels activations",
-    "_layout _masks _shapes _loop",
+    "_core",
+    "activations",
+    "_loop",
     "cells padding",
     "scan",
     "linear",
     "layers",
     "stack",
     "graph",
-    "analysis freezing storage summaries",
+    "analysis freezing storage summaries testing",
     "interop",
 ]
 
@@ -52,7 +54,7 @@ def signature(function):
 def members(cls):
     fields = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     yield from (f".{name}" for name in fields if not name.startswith("_"))
-    if issubclass(cls, rnn.Layer) and cls not in (rnn.Layer, rnn.Cell):
+    if issubclass(cls, rnn.Layer) and cls not in (rnn.Layer, rnn.Cell, rnn.LinearCell, rnn.Wrapper):
         yield " is a Cell" if issubclass(cls, rnn.Cell) else " is a Layer"
         return
     for name, member in vars(cls).items():
@@ -67,17 +69,21 @@ def test_the_public_api_is_the_pinned_one():
         lines.add(name + (signature(value) if is_documented_kind(value) else ""))
         lines.update(name + line for line in (members(value) if inspect.isclass(value) else ()))
     lines.update(f"activation {name}" for name in rnn.activations.NAMES)
-    pinned = set((ROOT / "tests/data/api.txt").read_text().splitlines())
+    pinned = set((pins := ROOT / "tests/data/api.txt").read_text().splitlines())
+    if os.environ.get("JAXRNN_PIN_API"):  # adds lines, and never removes one
+        pinned |= lines
+        pins.write_text("".join(f"{line}\n" for line in sorted(pinned)))
     assert sorted(pinned - lines) == [], "these promises are broken, or have grown"
-    assert sorted(lines - pinned) == [], "add these to tests/data/api.txt"
+    assert sorted(lines - pinned) == [], "run `make pins` to promise these"
 
 
 def test_every_public_name_is_in_the_reference_and_has_an_example():
     pages = "".join(page.read_text("utf-8") for page in (ROOT / "docs/api").glob("*.md"))
+    pages = runpy.run_path(ROOT / "docs/theme/layers.py")["on_page_markdown"](pages)
     listed = set(re.findall(r"^::: (\S+)", pages, re.MULTILINE))
     documented = {name: value for name, value in public() if is_documented_kind(value)}
     assert listed == set(documented)
-    results = "LSTMState SLSTMState GradientFlow LayerTrace Trace Memory Row Summary"
+    results = "Ending Param LSTMState SLSTMState GradientFlow LayerTrace Trace Memory Row Summary"
     without = {value.__name__ for value in documented.values() if ">>>" not in value.__doc__}
     assert without <= set(results.split())
 

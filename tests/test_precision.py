@@ -104,3 +104,19 @@ def test_huge_inputs_leave_cells_finite(model):
 def test_gradients_are_finite_over_100000_steps(model):
     xs = normal(100_000, 1, WIDTH)
     assert_finite(with_gradient(lambda p: rnn.apply(model, p, xs), rnn.init(model, KEY, xs)))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"bias": False}, {"projection_size": 8, "peepholes": True}]
+)
+def test_a_layer_normalised_lstm_has_a_moderate_gradient_after_a_silence(options):
+    model, xs = rnn.LSTM(16, layer_norm=True, **options), normal(20, 2, 3)
+    params, silent = rnn.init(model, jax.random.key(0), xs), xs.copy()
+    silent[:10, 0] = 0
+
+    @jax.jit
+    def size(xs):
+        gradient = jax.grad(lambda *a: (rnn.apply(model, *a)[1] ** 2).sum(), (0, 1))(params, xs)
+        return jnp.max(jnp.array([abs(leaf).max() for leaf in jax.tree.leaves(gradient)]))
+
+    assert size(silent) < 10 * size(xs)

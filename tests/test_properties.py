@@ -13,7 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from reference import numpy_apply, plain_apply
-from support import TRANSFORMS, exported, is_slstm_state, random_params, random_state, randomized
+from support import (
+    NEW_CELLS,
+    TRANSFORMS,
+    exported,
+    is_slstm_state,
+    random_params,
+    random_state,
+    randomized,
+)
 
 import jaxrnn as rnn
 
@@ -50,6 +58,7 @@ def random_cell(rng, width):
             width, bias=coin(rng), method=pick(rng, None, "parallel")
         ),
         rnn.SLSTM(width, pick(rng, 1, width), bias=coin(rng)),
+        *(kind(width) for kind in NEW_CELLS.values()),
     )
     return pick(rng, cell, cell, rnn.Zoneout(cell, 0.2))
 

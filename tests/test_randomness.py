@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from reference import one_step
-from support import KEY, assert_close, normal, random_params, random_state, score
+from support import KEY, assert_close, normal, random_params, random_state, score, with_gradient
 
 import jaxrnn as rnn
 
@@ -105,3 +105,21 @@ def test_the_gradient_uses_the_forward_passs_masks(x64):
             return score(rnn.apply(model, moved, xs, key=KEY, checkpoint_every=checkpoint_every))
 
         assert_close(jax.grad(loss)(0.0), (loss(1e-5) - loss(-1e-5)) / 2e-5, 1e-7)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda cell: rnn.Zoneout(cell, 0.2),
+        lambda cell: rnn.Zoneout(rnn.Zoneout(cell, 0.1), 0.2),
+        lambda cell: rnn.Stack([rnn.Dropout(0.1), rnn.Bidirectional(rnn.Zoneout(cell, 0.2))]),
+    ],
+)
+def test_no_key_is_used_twice(wrap):
+    model, xs = wrap(rnn.GRU(4, recurrent_dropout=0.3)), normal(5, 2, 3)
+    params = random_params(model, xs)
+    expected = with_gradient(lambda p: rnn.apply(model, p, xs, key=jax.random.key(1)), params)
+    with jax.debug_key_reuse(True):
+        found = with_gradient(lambda p: rnn.apply(model, p, xs, key=jax.random.key(1)), params)
+        rnn.apply(model, params, xs, key=jax.random.key(1), lengths=[5, 2])
+    assert_close(found, expected)

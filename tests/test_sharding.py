@@ -1,5 +1,7 @@
 """Rule 9 on several devices: a sharded batch gives one device's values and gradients."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from sharded import LENGTHS, RESET, WAYS, B, T, automatic, check, explicit, mesh
 from support import KEY, MODELS, WIDTH, each, normal, random_params
 
 import jaxrnn as rnn
+from jaxrnn._loop.kernel import steps
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("x64")]
 
@@ -95,3 +98,25 @@ def test_weight_gradients_are_reduced_outside_the_loop():
     before_entry, entry = compiled.split("\nENTRY")
     assert "all-reduce(" in entry
     assert "all-reduce(" not in before_entry
+
+
+def test_shard_map_gets_the_kernel_and_other_sharding_gets_xla(monkeypatch):
+    model, backward, calls = rnn.LSTM(8, peepholes=True), steps.backward, []
+    monkeypatch.setattr(steps, "backward", lambda *a: calls.append(1) or backward(*a))
+
+    def loss(params, xs, lengths, reset):
+        options = {"lengths": lengths, "reset": reset, "checkpoint_every": 2}
+        return total(rnn.apply(model, params, xs, **options, backend="kernel"))
+
+    def noting(way):
+        def run(*arguments):
+            calls.clear()
+            results = way(*arguments)
+            assert bool(calls) == ("shard_map" in way.__name__)
+            return results
+
+        return functools.wraps(way)(run)
+
+    with jax.enable_x64(False):
+        xs = normal(5, 8, 3)
+        check(list(map(noting, WAYS)), loss, random_params(model, xs), xs)

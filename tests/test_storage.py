@@ -84,7 +84,11 @@ def test_those_files_cover_every_layer():
     public = [getattr(m, name) for m in (rnn, rnn.graph) for name in m.__all__]
     layers = {c.__name__ for c in public if isinstance(c, type) and issubclass(c, rnn.Layer)}
     content = b"".join(path.read_bytes() for path in FOLDER.glob("*.safetensors"))
-    assert {n for n in layers if f'layer\\":\\"{n}\\"'.encode() not in content} == {"Layer", "Cell"}
+    assert {n for n in layers if f'layer\\":\\"{n}\\"'.encode() not in content} == {
+        "Layer",
+        "Cell",
+        "LinearCell",
+    }
 
 
 def test_other_tools_can_read_the_file(path):

@@ -9,9 +9,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeAlias
 
+from jaxrnn._core.arrays import Array
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.program import Slot, Values
-from jaxrnn._types import Array
 
 
 class Refusal(Exception):

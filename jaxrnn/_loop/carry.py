@@ -7,7 +7,7 @@ import jax
 from jax import lax
 from jax.extend.core import ClosedJaxpr
 
-from jaxrnn._types import Array, ArrayType, PyTree, distribute_like
+from jaxrnn._core.arrays import Array, ArrayType, PyTree, distribute_like
 
 Step: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params, primitives
 
-from jaxrnn._types import Array, ArrayType, Flat, is_inexact, varying
+from jaxrnn._core.arrays import Array, ArrayType, Flat, is_inexact, varying
 
 _OWN_TRANSPOSE = {"custom_vjp_call", "custom_lin", "linear_call", "custom_transpose_call"}
 _ORDERS_SEARCHED = 3  # a rule may call its own function, so the search needs an end

@@ -17,12 +17,13 @@ from typing import Any
 import jax
 from jax.interpreters import ad, batching
 
+from jaxrnn._core.arrays import Array, ArrayType, Flat, is_inexact, varying, zeros_of
+from jaxrnn._core.checks import is_key
 from jaxrnn._loop.backend import Target
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.lowering import late_primitive
 from jaxrnn._loop.passes import run_backward, run_forward
 from jaxrnn._loop.program import bind
-from jaxrnn._types import Array, ArrayType, Flat, is_inexact, varying, zeros_of
 
 
 def loop_jvp(
@@ -40,7 +41,9 @@ def loop_jvp(
     )
     results, tape = results[: len(types)], results[len(types) :]
     moved_types = tuple(types[i].to_tangent_aval() for i in moved)
-    found = tangent_p.bind(*primals, *tape, *given.values(), linear=linear, types=moved_types)
+    # The backward pass draws again what the forward pass drew, and JAX's checker must be told so.
+    again = [jax.random.clone(primal) if is_key(primal) else primal for primal in primals]
+    found = tangent_p.bind(*again, *tape, *given.values(), linear=linear, types=moved_types)
     return results, _with_zeros(dict(zip(moved, found, strict=True)), types)
 
 

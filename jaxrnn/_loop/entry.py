@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import ad, batching
 
+from jaxrnn._core.arrays import Array, PyTree, blank_step, over_time, zeros_of
 from jaxrnn._loop import kernel
 from jaxrnn._loop.carry import Step, trace_step
 from jaxrnn._loop.custom_rules import equations_in
@@ -19,7 +20,6 @@ from jaxrnn._loop.options import Options, Settings
 from jaxrnn._loop.passes import refused, run_forward
 from jaxrnn._loop.plain import plain_scan
 from jaxrnn._loop.program import to_program
-from jaxrnn._types import Array, PyTree, blank_step, over_time, zeros_of
 
 
 def scan(step: Step, state: PyTree, xs: PyTree, settings: Settings) -> tuple[PyTree, PyTree]:

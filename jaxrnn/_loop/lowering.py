@@ -8,8 +8,8 @@ import jax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir, partial_eval
 
+from jaxrnn._core.arrays import Array, Flat
 from jaxrnn._loop.backend import Target
-from jaxrnn._types import Array, Flat
 
 
 def late_primitive(name: str, run: Flat) -> Primitive:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal, NamedTuple, TypeAlias
 
-from jaxrnn._checks import check_count
+from jaxrnn._core.checks import check_count
 
 BackendName: TypeAlias = Literal["kernel", "xla"] | None
 
@@ -15,12 +15,17 @@ class Options:
     checkpoint_every: int | None = None
     unroll: int | None = None
     backend: BackendName = None
+    truncate_every: int | None = None
 
     def __post_init__(self) -> None:
-        check_count(self.checkpoint_every, "checkpoint_every", optional=True)
-        check_count(self.unroll, "unroll", optional=True)
+        for name in "checkpoint_every", "unroll", "truncate_every":
+            check_count(getattr(self, name), name, optional=True)
         if not (self.backend is None or str(self.backend) in ("kernel", "xla")):
             raise ValueError(f"backend must be 'kernel', 'xla' or None, but is {self.backend!r}")
+
+    def are_within(self, *supported: str) -> bool:
+        """For a fast path, which is passed over for any option that it does not name."""
+        return all(value is None or name in supported for name, value in vars(self).items())
 
 
 class Settings(NamedTuple):

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrnn._core.arrays import PyTree
 from jaxrnn._loop.carry import Step
 from jaxrnn._loop.options import Settings
-from jaxrnn._types import PyTree
 
 
 def plain_scan(step: Step, state: PyTree, xs: PyTree, settings: Settings) -> tuple[PyTree, PyTree]:

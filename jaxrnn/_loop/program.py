@@ -12,8 +12,8 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, primitives
 
+from jaxrnn._core.arrays import Array, ArrayType, at_least_float32, zeros_of
 from jaxrnn._loop.custom_rules import equations_in, may_bend_cotangents
-from jaxrnn._types import Array, ArrayType, at_least_float32, zeros_of
 
 
 class Kind(enum.IntEnum):

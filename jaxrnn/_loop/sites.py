@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 
 from jax import lax
 
+from jaxrnn._core.arrays import Array
 from jaxrnn._loop.program import Kind, Op, Program, Slot, Values
-from jaxrnn._types import Array
 
 # Each is linear in its fixed operand. A gather is an embedding: a product with a one-hot row.
 _PRODUCTS = (lax.dot_general_p, lax.conv_general_dilated_p, lax.gather_p)

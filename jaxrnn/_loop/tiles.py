@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrnn._core.arrays import Array, PyTree, over_time, zeros_of
 from jaxrnn._loop.backend import Target
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.program import Slot, Values
-from jaxrnn._types import Array, PyTree, over_time, zeros_of
 
 Carry = TypeVar("Carry")
 Index = int | Array

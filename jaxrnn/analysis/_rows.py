@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._checks import describe
-from jaxrnn._types import Array, PyTree, at_least_float32, common_dtype, is_inexact
+from jaxrnn._core.arrays import Array, PyTree, at_least_float32, common_dtype, is_inexact
+from jaxrnn._core.checks import describe
 
 
 def flatten_rows(tree: PyTree, num_axes: int) -> Array:

@@ -6,22 +6,16 @@ from typing import TypeAlias
 
 import jax
 
-from jaxrnn._masks import as_sequence, only_step
-from jaxrnn._types import PyTree
+from jaxrnn._core.arrays import PyTree
+from jaxrnn._core.masks import as_sequence, only_step
 from jaxrnn.layers.base import Cell, Layer
 from jaxrnn.layers.context import Context
-from jaxrnn.stack import Wrapper
 
 Step: TypeAlias = Callable[[PyTree, PyTree, Context], tuple[PyTree, PyTree]]
 
 
-def holds_others(layer: Layer) -> bool:
-    return isinstance(layer, Wrapper) or layer._wiring() is not None
-
-
 def has_step(layer: Layer) -> bool:
-    """Whether it is a cell whose `apply` is the library's, and so does what its `step` does."""
-    return isinstance(layer, Cell) and layer._can_reverse()
+    return isinstance(layer, Cell) and layer.follows_step
 
 
 def step_of(layer: Layer, params: PyTree) -> Step:
@@ -31,7 +25,7 @@ def step_of(layer: Layer, params: PyTree) -> Step:
         if isinstance(layer, Cell) and has_step(layer):
             return layer.step(params, state, layer.project(params, x), ctx)
         layout = dataclasses.replace(ctx._layout, num_steps=1, time_axis=None)
-        ctx = ctx.replace(mask=None, reset=None, _record=None, _layout=layout)
+        ctx = ctx._afresh(mask=None, reset=None, _record=None, _layout=layout)
         state, ys = layer.apply(params, state, as_sequence(x), ctx)
         return state, only_step(ys)
 
@@ -43,7 +37,7 @@ def run_by_step(
 ) -> tuple[PyTree, PyTree]:
     """Runs `step` in place of the layer's own. Its `x` is a pair, from `xs` and from `extra`."""
     if ctx.reset is not None:
-        ctx = ctx.replace(reset_state=layer._restart(params, xs, ctx))
+        ctx = ctx.replace(reset_state=ctx.restart_state(layer, params, xs))
     return _Loop(step).apply({}, state, (xs, extra), ctx)
 
 

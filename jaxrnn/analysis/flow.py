@@ -1,7 +1,6 @@
 """How much one step's output depends on each step's state and input."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -10,19 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrnn._checks import as_array
-from jaxrnn._labels import named_inputs, numbered
-from jaxrnn._layout import Layout, local_values
-from jaxrnn._masks import flip_time, zero_unless
-from jaxrnn._types import Array, ArrayLike, PyTree, is_inexact
+from jaxrnn._core.arrays import Array, ArrayLike, PyTree, is_inexact
+from jaxrnn._core.checks import as_array
+from jaxrnn._core.labels import named_inputs, numbered
+from jaxrnn._core.layout import Layout, local_values
+from jaxrnn._core.masks import flip_time, zero_unless
 from jaxrnn.analysis._rows import flatten_rows
-from jaxrnn.analysis._steps import has_state, holds_others, run_by_step, step_of
-from jaxrnn.layers._calls import run_layer
-from jaxrnn.layers._entry import Call, begin, checked_call
+from jaxrnn.analysis._steps import has_state, run_by_step, step_of
+from jaxrnn.layers._entry import checked_call, compiled
+from jaxrnn.layers._running import changes_time
 from jaxrnn.layers.base import Layer
 from jaxrnn.layers.context import Context
-from jaxrnn.layers.feedforward import Embedding
-from jaxrnn.stack import Reverse
 
 # Zeros that are added to a value at every step, so that their gradient is that value's.
 Nudges: TypeAlias = dict[tuple[str, tuple[str, ...]], list[Array | None]]
@@ -101,7 +98,7 @@ def gradient_flow(
         time_major=time_major,
         batch_rank=batch_rank,
     )
-    return _gradient_flow(model, layout, call, _checked_step(at, layout))
+    return compiled(_gradient_flow, model, layout, call, _checked_step(at, layout))
 
 
 def _checked_step(at: Any, layout: Layout) -> Any:
@@ -117,9 +114,12 @@ def _checked_step(at: Any, layout: Layout) -> Any:
     return at.astype(np.int32)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _gradient_flow(model: Layer, layout: Layout, call: Call, at: Array) -> GradientFlow:
-    state, xs, ctx = begin(model, layout, call)
+def _gradient_flow(
+    model: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context, at: Array
+) -> GradientFlow:
+    if changes_time(model):
+        raise ValueError("gradient_flow counts lags in steps, but the model changes the time axis")
+    layout = ctx._layout
     mask, batch_rank = layout.real_steps(ctx.mask), len(layout.batch_shape)
     steps = jnp.expand_dims(jnp.arange(layout.num_steps, dtype=jnp.int32), range(1, mask.ndim))
     so_far = jnp.cumsum(mask.astype(jnp.int32), axis=0)
@@ -130,9 +130,9 @@ def _gradient_flow(model: Layer, layout: Layout, call: Call, at: Array) -> Gradi
     def output(nudges: Nudges) -> Array:
         nudger = _Nudger(nudges)
         named = named_inputs(xs)
-        nudged = {name: nudger.add(("inputs", (str(name),)), x) for name, x in named.items()}
+        nudged = {name: nudger.add(("inputs", (str(name),)), x, ctx) for name, x in named.items()}
         inputs = nudged if isinstance(xs, Mapping) else nudged["input"]
-        ys = run_layer(model, call.params, state, inputs, ctx.replace(_watch=nudger.watch))[1]
+        ys = ctx.replace(_watch=nudger.watch).run(model, params, state, inputs)[1]
         return zero_unless(is_output, flatten_rows(ys, 1 + batch_rank)).sum(axis=0)
 
     def needed_nudges() -> Nudges:
@@ -167,37 +167,35 @@ class _Nudger:
     """Adds its nudges to states and embeddings. Those that it lacks, it makes as zeros."""
 
     def __init__(self, nudges: Nudges):
-        self._nudges, self._is_flipped = nudges, False
+        self._nudges = nudges
 
-    def add(self, place: tuple[str, tuple[str, ...]], sequence: PyTree) -> PyTree:
-        return _plus(sequence, self._at(place, sequence))
+    def add(self, place: tuple[str, tuple[str, ...]], sequence: PyTree, ctx: Context) -> PyTree:
+        return _plus(sequence, self._at(place, sequence, ctx))
 
-    def _at(self, place: tuple[str, tuple[str, ...]], like: PyTree) -> list[Array | None]:
+    def _at(
+        self, place: tuple[str, tuple[str, ...]], like: PyTree, ctx: Context
+    ) -> list[Array | None]:
         zeros = [jnp.zeros_like(x) if is_inexact(x) else None for x in jax.tree.leaves(like)]
         nudges = self._nudges.setdefault(place, zeros)
-        return flip_time(nudges) if self._is_flipped else nudges
+        return flip_time(nudges) if ctx._flipped else nudges
 
     def watch(
         self, layer: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
     ) -> PyTree:
-        if holds_others(layer):
-            flips = isinstance(layer, Reverse) and layer._flips_inputs()
-            self._is_flipped ^= flips
-            results = layer.apply(params, state, xs, ctx)
-            self._is_flipped ^= flips
-            return results
+        if layer._holds_others:
+            return layer.apply(params, state, xs, ctx)
         ctx = ctx.replace(_watch=None)
         if not has_state(state):
             state, ys = layer.apply(params, state, xs, ctx)
-            if isinstance(layer, Embedding):
-                ys = self.add(("embeddings", ctx._path), ys)
+            if layer.input_rank() == 0:  # it reads token ids
+                ys = self.add(("embeddings", ctx._path), ys, ctx)
             return state, ys
 
         def step(state: PyTree, x: PyTree, ctx: Context) -> tuple[PyTree, PyTree]:
             return step_of(layer, params)(_plus(state, x[1]), x[0], ctx)
 
         over_time = jax.tree.map(lambda s: lax.broadcast(s, (ctx._layout.num_steps,)), state)
-        nudges = self._at(("states", ctx._path), over_time)
+        nudges = self._at(("states", ctx._path), over_time, ctx)
         return run_by_step(step, layer, params, state, xs, nudges, ctx)
 
 

@@ -1,20 +1,18 @@
 """How fast nearby states part or meet."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._checks import check_count
-from jaxrnn._layout import Layout
-from jaxrnn._masks import as_sequence, choose, zero_unless
-from jaxrnn._types import Array, ArrayLike, PyTree, is_inexact
+from jaxrnn._core.arrays import Array, ArrayLike, PyTree, is_inexact
+from jaxrnn._core.checks import check_count
+from jaxrnn._core.masks import as_sequence, choose, zero_unless
 from jaxrnn.analysis._rows import flatten_rows, unflatten_rows
-from jaxrnn.layers._calls import run_layer
-from jaxrnn.layers._entry import Call, begin, checked_call
-from jaxrnn.layers.base import Layer, label_of
+from jaxrnn.layers._entry import checked_call, compiled
+from jaxrnn.layers.base import Layer
+from jaxrnn.layers.context import Context
 from jaxrnn.scan import time_loop
 
 
@@ -74,14 +72,21 @@ def lyapunov_spectrum(
     )
     if not jax.export.is_symbolic_dim(layout.num_steps) and warmup >= layout.num_steps:
         raise ValueError(f"warmup is {warmup}, which leaves none of the {layout.num_steps} steps")
-    return _spectrum(model, layout, num_exponents, call, warmup)
+    return compiled(_spectrum, model, layout, call, warmup, count=num_exponents)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _spectrum(model: Layer, layout: Layout, count: int | None, call: Call, warmup: int) -> Array:
-    state, xs, ctx = begin(model, layout, call)
+def _spectrum(
+    model: Layer,
+    params: PyTree,
+    state: PyTree,
+    xs: PyTree,
+    ctx: Context,
+    warmup: int,
+    count: int | None,
+) -> Array:
+    layout = ctx._layout
     if not any(map(is_inexact, jax.tree.leaves(state))):
-        raise ValueError(f"{label_of(model, ctx)} has no state, and so no exponents")
+        raise ValueError(f"{ctx.name_of(model)} has no state, and so no exponents")
     batch_rank, mask = len(layout.batch_shape), layout.real_steps(ctx.mask)
     one_step = ctx.replace(
         mask=None, _layout=dataclasses.replace(layout, num_steps=1, time_axis=None)
@@ -99,7 +104,7 @@ def _spectrum(model: Layer, layout: Layout, count: int | None, call: Call, warmu
 
         def advance(flat: Array) -> tuple[Array, PyTree]:
             old = unflatten_rows(flat, state)
-            new = run_layer(model, call.params, old, as_sequence(x), one_step)[0]
+            new = one_step.run(model, params, old, as_sequence(x))[0]
             return flatten_rows(new, batch_rank), new
 
         _, push, state = jax.linearize(advance, flatten_rows(state, batch_rank), has_aux=True)
@@ -109,6 +114,8 @@ def _spectrum(model: Layer, layout: Layout, count: int | None, call: Call, warmu
         basis, stretch = jnp.linalg.qr(choose(is_real, pushed, generic))
         return (state, basis), jnp.log(abs(jnp.diagonal(stretch, axis1=-2, axis2=-1)))
 
+    # The loop hides the caller's values, so the layers first see them here. XLA drops the result.
+    ctx.run(model, params, state, xs)
     _, growth = time_loop(step, (state, generic), (xs, mask), mask=ctx.mask)
     is_counted = mask & (jnp.cumsum(mask.astype(jnp.int32), axis=0) > warmup)
     num_counted = is_counted.astype(growth.dtype).sum(axis=0)[..., None]

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrnn._extras import require
-from jaxrnn._labels import numbered
-from jaxrnn._types import ArrayLike
+from jaxrnn._core.arrays import ArrayLike
+from jaxrnn._core.extras import require
+from jaxrnn._core.labels import numbered
 from jaxrnn.analysis.flow import GradientFlow
 from jaxrnn.analysis.tracing import Trace
 

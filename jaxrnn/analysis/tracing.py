@@ -1,24 +1,21 @@
 """Every layer's state, gates and output at every step."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._checks import check_batch_axes
-from jaxrnn._labels import find_label, numbered
-from jaxrnn._layout import Layout
-from jaxrnn._masks import choose, flip_time, zero_unless
-from jaxrnn._types import Array, ArrayLike, PyTree
-from jaxrnn.analysis._steps import has_state, has_step, holds_others, run_by_step, step_of
-from jaxrnn.layers._calls import run_layer
-from jaxrnn.layers._entry import Call, begin, checked_call
-from jaxrnn.layers.base import Layer, label_of
+from jaxrnn._core.arrays import Array, ArrayLike, PyTree
+from jaxrnn._core.checks import check_batch_axes
+from jaxrnn._core.labels import find_label, numbered
+from jaxrnn._core.masks import choose, flip_time, zero_unless
+from jaxrnn.analysis._steps import has_state, has_step, run_by_step, step_of
+from jaxrnn.layers._entry import checked_call, compiled
+from jaxrnn.layers._running import changes_time
+from jaxrnn.layers.base import Layer
 from jaxrnn.layers.context import Context
-from jaxrnn.stack import Reverse
 
 
 @jax.tree_util.register_dataclass
@@ -115,26 +112,21 @@ def trace(
         time_major=time_major,
         batch_rank=batch_rank,
     )
-    return _trace(model, layout, call)
+    return compiled(_trace, model, layout, call)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _trace(model: Layer, layout: Layout, call: Call) -> Trace:
+def _trace(model: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Trace:
     found: list[LayerTrace] = []
 
     def watch(layer: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> PyTree:
-        if not holds_others(layer):
-            state, own = _trace_layer(layer, params, state, xs, ctx.replace(_watch=None))
-            found.append(own)
-            return state, own.output
-        first = len(found)
-        results = layer.apply(params, state, xs, ctx)
-        if isinstance(layer, Reverse) and layer._flips_inputs():
-            found[first:] = flip_time(found[first:])
-        return results
+        if layer._holds_others:
+            return layer.apply(params, state, xs, ctx)
+        state, own = _trace_layer(layer, params, state, xs, ctx.replace(_watch=None))
+        found.append(flip_time(own) if ctx._flipped else own)
+        return state, own.output
 
-    state, xs, ctx = begin(model, layout, call)
-    state, ys = run_layer(model, call.params, state, xs, ctx.replace(_watch=watch))
+    layout = ctx._layout
+    state, ys = ctx.replace(_watch=watch).run(model, params, state, xs)
     layers, ys, mask = layout.from_time_major((tuple(found), ys, layout.real_steps(ctx.mask)))
     return Trace(layers, state, ys, mask, layout.time_axis or 0)
 
@@ -153,7 +145,7 @@ def _trace_layer(
             gates[numbered(name, gates)] = jax.tree.map(jnp.asarray, value)
 
         state, y = own_step(state, x[0], inner.replace(_record=record))
-        check_batch_axes(gates, ctx.batch_shape, f"what {label_of(layer, ctx)} records as ")
+        check_batch_axes(gates, ctx.batch_shape, f"what {ctx.name_of(layer)} records as ")
         return state, (state, gates, y)
 
     state = states = start
@@ -163,7 +155,9 @@ def _trace_layer(
         states = states if ctx.mask is None else _held(start, states, ctx)
     if not has_step(layer):
         state, ys = layer.apply(params, start, xs, ctx)
-    return state, LayerTrace(ctx._path, states, gates, zero_unless(ctx.mask, ys))
+    return state, LayerTrace(
+        ctx._path, states, gates, ys if changes_time(layer) else zero_unless(ctx.mask, ys)
+    )
 
 
 def _held(start: PyTree, states: PyTree, ctx: Context) -> PyTree:

@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 
 import jax
 
-from jaxrnn._checks import describe
-from jaxrnn._masks import shard_rows_alike
-from jaxrnn._types import Array, PyTree, at_least_float32, common_dtype, is_inexact
-from jaxrnn.layers.base import Layer, label_of
+from jaxrnn._core.arrays import Array, PyTree, at_least_float32, common_dtype, is_inexact
+from jaxrnn._core.checks import describe
+from jaxrnn._core.masks import shard_rows_alike
+from jaxrnn.layers.base import Layer
 from jaxrnn.layers.context import Context
 
 
@@ -32,7 +32,7 @@ class OnFeatures(Layer):
         except (IndexError, TypeError, ValueError) as error:  # JAX's, for shapes that do not fit
             shapes = jax.tree.map(lambda x: x.shape[num_axes:], xs)
             raise ValueError(
-                f"{label_of(self, ctx)} cannot run on features of shape {shapes}, "
+                f"{ctx.name_of(self)} cannot run on features of shape {shapes}, "
                 f"after the batch axes {ctx.batch_shape}: {error}"
             ) from error
 
@@ -42,7 +42,7 @@ class OnFeatures(Layer):
         if len(sources) != len(names) or not all(hasattr(x, "shape") for x in sources):
             wanted = "" if self._sources is None else f" ({', '.join(self._sources)})"
             found = " and ".join(map(describe, sources))
-            raise ValueError(f"{label_of(self, ctx)} takes arrays{wanted}, but got {found}")
+            raise ValueError(f"{ctx.name_of(self)} takes arrays{wanted}, but got {found}")
         return sources
 
 

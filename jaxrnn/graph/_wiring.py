@@ -5,9 +5,10 @@ import heapq
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from jaxrnn._checks import describe
-from jaxrnn._types import PyTree
-from jaxrnn.layers.base import Node, Source, Wiring, check_layer
+from jaxrnn._core.arrays import PyTree
+from jaxrnn._core.checks import describe
+from jaxrnn.layers._wiring import Node, Source, Wiring
+from jaxrnn.layers.base import check_is_layer
 
 # A source, or a tuple or dict of them.
 Sources: TypeAlias = str | tuple[Any, ...] | Mapping[str, Any]
@@ -62,7 +63,7 @@ def checked_entries(nodes: Any) -> FrozenDict:
             )
     for label, (layer, *_) in nodes.items():
         if not isinstance(layer, str):
-            check_layer(layer, f"nodes[{label!r}][0]")
+            check_is_layer(layer, f"nodes[{label!r}][0]")
         elif layer not in nodes or isinstance(nodes[layer][0], str):
             raise ValueError(
                 f"node {label!r} shares the weights of {layer!r}, "

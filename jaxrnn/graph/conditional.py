@@ -3,21 +3,29 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._checks import describe
-from jaxrnn._layout import HOW_BATCH_AXES_ARE_FOUND
-from jaxrnn._masks import as_sequence, at_last_real_step, choose, only_step, postpone_resets
-from jaxrnn._types import Array, PyTree, common_dtype, distribute_like, result_types
+from jaxrnn._core.arrays import Array, PyTree, common_dtype, distribute_like, result_types
+from jaxrnn._core.checks import describe
+from jaxrnn._core.layout import HOW_BATCH_AXES_ARE_FOUND
+from jaxrnn._core.masks import as_sequence, at_last_real_step, choose, only_step, postpone_resets
 from jaxrnn.graph.nodes import Identity
-from jaxrnn.layers._calls import Part, check_same_shapes, end_layer, run_layer
-from jaxrnn.layers.base import Ending, Layer, Wiring, check_layer, label_of, mixed_at_start
+from jaxrnn.layers._endings import Ending, mixed_at_start
+from jaxrnn.layers._running import children_of
+from jaxrnn.layers.base import Layer, Wrapper, check_is_layer
 from jaxrnn.layers.context import Context
-from jaxrnn.stack import Reverse, SideBySide, Wrapper
+from jaxrnn.stack import SideBySide, check_same_shapes
+
+
+class _Branch(NamedTuple):
+    label: str
+    layer: Layer
+    params: PyTree
+    ctx: Context
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,13 +57,17 @@ class Conditional(SideBySide):
     constant: str | None = None
 
     def __post_init__(self) -> None:
-        check_layer(self.if_true, "if_true")
-        check_layer(self.if_false, "if_false")
+        check_is_layer(self.if_true, "if_true")
+        check_is_layer(self.if_false, "if_false")
         if not isinstance(self.constant, str | None):
             raise ValueError(f"constant must be a key of constants, but is {self.constant!r}")
 
-    def _wiring(self) -> Wiring:
-        return Wiring.side_by_side({"if_true": self.if_true, "if_false": self.if_false})
+    def children(self) -> dict[str, Layer]:
+        return {"if_true": self.if_true, "if_false": self.if_false}
+
+    def _parts(self, params: PyTree, ctx: Context) -> list[_Branch]:
+        children = self.children().items()
+        return [_Branch(k, layer, params.get(k, {}), ctx.child(k)) for k, layer in children]
 
     def init(self, key: Array, x: PyTree, ctx: Context) -> PyTree:
         return super().init(key, self._branch_input(x, ctx), ctx)
@@ -67,19 +79,19 @@ class Conditional(SideBySide):
         self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
     ) -> tuple[PyTree, PyTree]:
         parts, inputs = self._parts(params, ctx), self._branch_input(xs, ctx)
-        if self.constant is not None and ctx._watch is None:  # a watcher cannot see into lax.cond
-            branches = [functools.partial(_run_alone, parts, p, state, inputs) for p in parts]
-            return self._cond(self._constant(ctx), branches, ctx)
+        if self.constant is not None and not ctx.is_watched:
+            branches = [functools.partial(_run_alone, parts, p, state) for p in parts]
+            return self._cond(self._constant(ctx), branches, inputs, ctx)
         is_true, new_state, ys = self._predicate(xs, ctx), {}, []
         for part, is_taken in zip(parts, (is_true, ~is_true), strict=True):
             new_state[part.label], y = _run_where(is_taken, part, state[part.label], inputs)
             ys.append(y)
         return new_state, self._choose(is_true, ys, ctx)
 
-    def _ending(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
+    def last_output(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
         is_true, inputs = self._predicate(xs, ctx), self._branch_input(xs, ctx)
         ends = [
-            end_layer(layer, own, state[label], inputs, _only_at(is_taken, inner))
+            _only_at(is_taken, inner).last_output(layer, own, state[label], inputs)
             for (label, layer, own, inner), is_taken in zip(
                 self._parts(params, ctx), (is_true, ~is_true), strict=True
             )
@@ -88,21 +100,21 @@ class Conditional(SideBySide):
         ys = self._choose(as_sequence(at_end), [as_sequence(end.y) for end in ends], ctx)
         return Ending(only_step(ys), mixed_at_start(ends))
 
-    def _input_rank(self) -> int | None:
-        return None if self.constant is None else self.if_true._input_rank()
+    def input_rank(self) -> int | None:
+        return None if self.constant is None else self.if_true.input_rank()
 
     def _branch_input(self, xs: PyTree, ctx: Context) -> PyTree:
         if self.constant is not None:
             return xs
         if not (isinstance(xs, tuple | list) and len(xs) >= 2):
             raise ValueError(
-                f"{label_of(self, ctx)} has no constant, so it takes a predicate and then its "
+                f"{ctx.name_of(self)} has no constant, so it takes a predicate and then its "
                 f"branches' input, but got {describe(xs)}"
             )
         return xs[1] if len(xs) == 2 else tuple(xs[1:])
 
     def _constant(self, ctx: Context) -> Array:
-        wanted = f"{label_of(self, ctx)} needs one value as constants[{self.constant!r}]"
+        wanted = f"{ctx.name_of(self)} needs one value as constants[{self.constant!r}]"
         if not (isinstance(ctx.constants, Mapping) and self.constant in ctx.constants):
             raise ValueError(f"{wanted}, but constants is {describe(ctx.constants)}")
         value = ctx.constants[self.constant]
@@ -117,16 +129,16 @@ class Conditional(SideBySide):
         if self.constant is not None:
             return jnp.zeros_like(first, bool, shape) | self._constant(ctx)
         if getattr(xs[0], "shape", None) not in (shape, (*shape, 1)):
-            shapes = jax.tree.map(lambda x: ctx._layout.shape_of(x.shape[1:]), xs[0])
+            shapes = jax.tree.map(lambda x: ctx.shape_of(x.shape[1:]), xs[0])
             raise ValueError(
-                f"{label_of(self, ctx)} needs a predicate with one value per row and step, "
-                f"{ctx._layout.shape_of(ctx.batch_shape)}, but it has shape {shapes}. "
+                f"{ctx.name_of(self)} needs a predicate with one value per row and step, "
+                f"{ctx.shape_of(ctx.batch_shape)}, but it has shape {shapes}. "
                 f"Those are time and the batch axes. {HOW_BATCH_AXES_ARE_FOUND}"
             )
         return xs[0].reshape(shape).astype(bool)
 
     def _check_outputs(self, if_true: PyTree, if_false: PyTree, ctx: Context) -> None:
-        action = f"{label_of(self, ctx)} picks one of its branches' outputs"
+        action = f"{ctx.name_of(self)} picks one of its branches' outputs"
         check_same_shapes(if_true, if_false, action, ctx)
 
     def _choose(self, is_true: Array, ys: list[PyTree], ctx: Context) -> PyTree:
@@ -136,28 +148,32 @@ class Conditional(SideBySide):
         )
         return choose(is_true, *promoted)
 
-    def _cond(self, is_true: Array, branches: list[Any], ctx: Context) -> tuple[PyTree, PyTree]:
+    def _cond(
+        self, is_true: Array, branches: list[Any], xs: PyTree, ctx: Context
+    ) -> tuple[PyTree, PyTree]:
         branches = [jax.jit(branch) for branch in branches]  # so that each is traced only once
-        types = [result_types(branch) for branch in branches]
+        types = [result_types(functools.partial(branch, xs)) for branch in branches]
         self._check_outputs(types[0][1], types[1][1], ctx)
 
         def as_both(leaf: Array, one: Any, other: Any) -> Array:
             leaf = leaf if one.dtype == other.dtype else leaf.astype(common_dtype(one, other))
             return distribute_like(distribute_like(leaf, one), other)
 
-        def with_common_types(branch: Callable[[], PyTree]) -> Callable[[], PyTree]:
-            return lambda: jax.tree.map(as_both, branch(), *types)
+        def with_common_types(branch: Callable[..., PyTree]) -> Callable[..., PyTree]:
+            return lambda xs: jax.tree.map(as_both, branch(xs), *types)
 
-        return lax.cond(is_true, *map(with_common_types, branches))
+        return lax.cond(is_true, *map(with_common_types, branches), xs)
 
 
-def _run_alone(parts: list[Part], taken: Part, state: PyTree, xs: PyTree) -> tuple[PyTree, PyTree]:
+def _run_alone(
+    parts: list[_Branch], taken: _Branch, state: PyTree, xs: PyTree
+) -> tuple[PyTree, PyTree]:
     new_state = dict(state)
     for label, layer, params, ctx in parts:
         if label == taken.label:
-            new_state[label], ys = run_layer(layer, params, state[label], xs, ctx)
+            new_state[label], ys = ctx.run(layer, params, state[label], xs)
         elif ctx.reset is not None:
-            restart = layer._restart(params, xs, ctx)
+            restart = ctx.restart_state(layer, params, xs)
             new_state[label] = choose(ctx.reset.any(axis=0), restart, state[label])
     return new_state, ys
 
@@ -166,32 +182,35 @@ def _only_at(is_taken: Array, ctx: Context) -> Context:
     return ctx.replace(mask=is_taken if ctx.mask is None else is_taken & ctx.mask)
 
 
-def _run_where(is_taken: Array, part: Part, state: PyTree, xs: PyTree) -> tuple[PyTree, PyTree]:
+def _run_where(is_taken: Array, part: _Branch, state: PyTree, xs: PyTree) -> tuple[PyTree, PyTree]:
     _, layer, params, ctx = part
     ctx = _only_at(is_taken, ctx)
     if ctx.reset is None:
-        return run_layer(layer, params, state, xs, ctx)
+        return ctx.run(layer, params, state, xs)
 
     # A reset at a step that this branch skips waits for its next step. If none comes, the last
     # sequence is empty here: a forward layer ends on `restart`, and a reversed one begins on it.
     assert ctx.mask is not None
     reset, is_due = postpone_resets(ctx.reset, ctx.mask)
-    restart = layer._restart(params, xs, ctx)
+    restart = ctx.restart_state(layer, params, xs)
 
     def restarted(state: PyTree, going_back: bool) -> PyTree:
         def leaf(goes_back: bool, start: PyTree, held: PyTree) -> PyTree:
             return choose(is_due, start, held) if goes_back == going_back else held
 
-        return jax.tree.map(leaf, _goes_back(layer), restart, state)
+        return jax.tree.map(leaf, _goes_back(layer, False, restart), restart, state)
 
-    state, ys = run_layer(layer, params, restarted(state, True), xs, ctx.replace(reset=reset))
+    state, ys = ctx.replace(reset=reset).run(layer, params, restarted(state, True), xs)
     return restarted(state, False), ys
 
 
-def _goes_back(layer: Layer, is_reversed: bool = False) -> PyTree:
+def _goes_back(layer: Layer, is_reversed: bool, state: PyTree) -> PyTree:
     """Which parts of a layer's state run from the last step to the first."""
     if isinstance(layer, Wrapper):
-        return _goes_back(layer.layer, is_reversed != isinstance(layer, Reverse))
-    if (wiring := layer._wiring()) is None:
+        return _goes_back(layer.layer, is_reversed != layer.reverses, state)
+    if not (children := children_of(layer)) or not isinstance(state, dict):
         return is_reversed
-    return {label: _goes_back(inner, is_reversed) for label, inner in wiring.layers()}
+    return {
+        k: _goes_back(children[k], is_reversed, own) if k in children else is_reversed
+        for k, own in state.items()
+    }

@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._types import Array, is_inexact
+from jaxrnn._core.arrays import Array, is_inexact
 from jaxrnn.graph._features import OnFeatures, axis_of, check_axis, promoted, widened
 
 

@@ -2,15 +2,15 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-import jax
 import numpy as np
 
-from jaxrnn._labels import named_inputs
-from jaxrnn._masks import where_features_end, zero_unless
-from jaxrnn._types import Array, PyTree
+from jaxrnn._core.arrays import PyTree
+from jaxrnn._core.checks import describe
+from jaxrnn._core.labels import named_inputs
+from jaxrnn._core.masks import where_features_end, zero_unless
 from jaxrnn.graph._wiring import (
     Sources,
     checked_entries,
@@ -21,17 +21,11 @@ from jaxrnn.graph._wiring import (
     split_source,
     wire,
 )
-from jaxrnn.layers._calls import (
-    Part,
-    blank_output,
-    end_layer,
-    parts_of,
-    run_layer,
-    run_on_ending,
-    start_layer,
-)
-from jaxrnn.layers.base import Ending, Layer, Source, Wiring, label_of, mixed_at_start, set_fields
-from jaxrnn.layers.context import Context, key_for
+from jaxrnn.layers._endings import Ending, mixed_at_start
+from jaxrnn.layers._running import reads_all_steps
+from jaxrnn.layers._wiring import Source, Wiring
+from jaxrnn.layers.base import Layer, set_fields
+from jaxrnn.layers.context import Context
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -67,33 +61,25 @@ class Graph(Layer):
     nodes: Mapping[str, tuple[Any, ...]]
     output: Sources
     _wired: Wiring = dataclasses.field(init=False, repr=False, compare=False)
-    _masks_itself: ClassVar[bool] = True
+    handles_padding: ClassVar[bool] = True
 
     def __init__(self, nodes: Mapping[str, Sequence[Any]], output: Sources | list[str]):
         entries, output = checked_entries(nodes), checked_sources(output, "output")
         set_fields(self, nodes=entries, output=output, _wired=wire(entries, output))
 
-    def init(self, key: Array, x: PyTree, ctx: Context) -> PyTree:
-        params: dict[str, PyTree] = {}
+    def children(self) -> dict[str, Layer]:
+        return {label: node.layer for label, node in self._wired.nodes.items()}
 
-        def visit(part: Part, x: PyTree) -> PyTree:
-            owner = self._owner(part.label)
-            if owner not in params:  # a node may run before the one whose weights it shares
-                params[owner] = part.layer.init(key_for(owner, key), x, part.ctx)
-            return blank_output(part.layer, params[owner], x, part.ctx)
-
-        self._read(self.output, self._walk(visit, {}, x, ctx))
-        return params
-
-    def initial_state(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
-        state = {}
-
-        def visit(part: Part, x: PyTree) -> PyTree:
-            state[part.label] = start_layer(part.layer, part.params, x, part.ctx)
-            return blank_output(part.layer, part.params, x, part.ctx)
-
-        self._walk(visit, params, x, ctx)
-        return state
+    def check_params(self, params: PyTree, x: PyTree, ctx: Context) -> None:
+        owners = [label for label, node in self._wired.nodes.items() if node.owner is None]
+        is_dict = isinstance(params, Mapping)
+        if not is_dict or any(
+            k not in owners and (k not in self.nodes or params[k]) for k in params
+        ):
+            raise ValueError(
+                f"the params of {ctx.name_of(self)} must be a dict with keys {owners}, "
+                f"but are {describe(params)}"
+            )
 
     def apply(
         self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
@@ -104,35 +90,18 @@ class Graph(Layer):
     def _run(
         self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
     ) -> tuple[PyTree, dict[str, PyTree]]:
-        new_state = {}
-
-        def visit(part: Part, xs: PyTree) -> PyTree:
-            label, layer, own, inner = part
-            new_state[label], ys = run_layer(layer, own, state[label], xs, inner)
-            return ys
-
-        return new_state, self._walk(visit, params, xs, ctx)
-
-    def _walk(
-        self, visit: Callable[[Part, PyTree], PyTree], params: PyTree, xs: PyTree, ctx: Context
-    ) -> dict[str, PyTree]:
-        """Visits each node with what it reads, and returns the inputs and all that they gave."""
-        values = named_inputs(xs)
+        """The new state; and the inputs, with all that the nodes gave."""
+        new_state, values = {}, named_inputs(xs)
         self._check_inputs(list(values), ctx)
-        for part in self._parts(params, ctx):
-            with self._naming_sources(part.label), jax.named_scope(part.ctx._scope):
-                values[part.label] = visit(part, self._read_for(part.label, values))
-        return values
+        for label, layer in self.children().items():
+            with self._naming_sources(label):
+                own, inputs = self._params_of(label, params), self._read_for(label, values)
+                new_state[label], values[label] = ctx.run(layer, own, state[label], inputs, label)
+        return new_state, values
 
-    def _parts(self, params: PyTree, ctx: Context) -> list[Part]:
-        layers = self._wired.layers()
-        owners = [(label, layer) for label, layer in layers if self._owner(label) == label]
-        own = {part.label: part.params for part in parts_of(owners, params, ctx)}
-        return [Part(k, layer, own[self._owner(k)], ctx.child(k)) for k, layer in layers]
-
-    def _owner(self, label: str) -> str:
+    def _params_of(self, label: str, params: PyTree) -> PyTree:
         owner = self._wired.nodes[label].owner
-        return label if owner is None else owner
+        return params.get(label if owner is None else owner, {})
 
     def _read(self, sources: Sources, values: dict[str, PyTree]) -> PyTree:
         return map_sources(lambda text: look_up(text, values), sources)
@@ -142,13 +111,13 @@ class Graph(Layer):
 
     def _check_inputs(self, names: list[str], ctx: Context) -> None:
         if both := [name for name in names if name in self.nodes]:
-            raise ValueError(f"{label_of(self, ctx)} has both a node and an input named {both}")
+            raise ValueError(f"{ctx.name_of(self)} has both a node and an input named {both}")
         readers = [(f"node {k!r}", node.sources) for k, node in self._wired.nodes.items()]
         for reader, sources in [*readers, ("the output", self._wired.outputs)]:
             for text, label in sources:
                 if label is None and split_source(text, names)[0] is None:
                     raise ValueError(
-                        f"{reader} of {label_of(self, ctx)} reads the unknown source {text!r}: "
+                        f"{reader} of {ctx.name_of(self)} reads the unknown source {text!r}: "
                         f"the inputs are {names}, and the nodes are {list(self.nodes)}"
                     )
 
@@ -162,28 +131,25 @@ class Graph(Layer):
             weights = "" if owner is None else f" with the weights of {owner!r}"
             raise ValueError(f"{error} (node {label!r} reads {texts}{weights})") from error
 
-    def _wiring(self) -> Wiring:
-        return self._wired
+    def output_lengths(self, lengths: Any) -> Any:
+        found: dict[str | None, Any] = {None: lengths}
+        for label, (layer, sources, _) in self._wired.nodes.items():
+            found[label] = layer.output_lengths(found[sources[0].label])
+        first, *others = (found[source.label] for source in self._wired.outputs)
+        if any(other is not first for other in others):
+            raise ValueError(f"the outputs {self.output} of a Graph must share one time axis")
+        return first
 
-    def _readers_of_inputs(self) -> list[tuple[str, Layer]]:
-        nodes = self._wired.nodes.items()
-        return [(k, n.layer) for k, n in nodes if all(s.label is None for s in n.sources)]
-
-    def _input_rank(self) -> int | None:
+    def input_rank(self) -> int | None:
         ranks: dict[Sources, int | None] = {}
-        for label, layer in self._readers_of_inputs():
-            if ranks.get(sources := sources_of(self.nodes[label])) is None:
-                ranks[sources] = layer._input_rank()
+        for label, (layer, wired, _) in self._wired.nodes.items():
+            sources = sources_of(self.nodes[label])
+            if all(source.label is None for source in wired) and ranks.get(sources) is None:
+                ranks[sources] = layer.input_rank()
         known = [rank for rank in ranks.values() if rank is not None]
         return min(known) if known and len(known) == len(ranks) else None
 
-    def _check_values(self, xs: Any, real_steps: Callable[[], Any], ctx: Context) -> None:
-        inputs = named_inputs(xs)
-        self._check_inputs(list(inputs), ctx)
-        for label, layer in self._readers_of_inputs():
-            layer._check_values(self._read_for(label, inputs), real_steps, ctx.child(label))
-
-    def _ending(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
+    def last_output(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
         sequences = self._run(params, state, xs, ctx)[1]  # XLA drops those that no ending needs
         endings: dict[str | None, Ending] = {}  # of each node that has state, or follows one
 
@@ -195,19 +161,19 @@ class Graph(Layer):
                 if (label := split_source(text, self.nodes)[0]) in endings:
                     return look_up(text, {str(label): endings[label].y})
                 sequence = look_up(text, sequences)
-                return where_features_end(sequence, ctx.mask, at_start if is_in_place else 0.0)
+                return where_features_end(
+                    sequence, ctx.following(sequence).mask, at_start if is_in_place else 0.0
+                )
 
             return Ending(map_sources(read, sources), at_start)
 
-        for part in self._parts(params, ctx):
-            label, layer, own, inner = part
-            wired = self._wired.nodes[label].sources
-            if jax.tree.leaves(state[label]):
-                inputs = self._read_for(label, sequences)
-                endings[label] = end_layer(layer, own, state[label], inputs, inner)
+        for label, (layer, wired, _) in self._wired.nodes.items():
+            own = layer, self._params_of(label, params), state[label]
+            if reads_all_steps(layer, state[label]):
+                endings[label] = ctx.last_output(*own, self._read_for(label, sequences), label)
             elif any(source.label in endings for source in wired):
-                ending = ending_of(sources_of(self.nodes[label]), wired, layer._keeps_shape)
-                endings[label] = run_on_ending(part, state[label], ending)
+                ending = ending_of(sources_of(self.nodes[label]), wired, layer.keeps_features)
+                endings[label] = ctx.run_on_ending(*own, ending, label)
         return ending_of(self.output, self._wired.outputs, isinstance(self.output, str))
 
 

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._checks import check_count
-from jaxrnn._types import Array, PyTree
+from jaxrnn._core.arrays import Array, PyTree
+from jaxrnn._core.checks import check_count
 from jaxrnn.graph._features import OnFeatures, axis_of, check_axis, promoted, widened
 from jaxrnn.layers.base import Layer, set_fields
 from jaxrnn.layers.context import Context
@@ -28,7 +28,7 @@ class Identity(Layer):
         [[1.0], [0.0]]
     """
 
-    _keeps_shape: ClassVar[bool] = True
+    keeps_features: ClassVar[bool] = True
 
     def apply(
         self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
@@ -106,7 +106,7 @@ class Add(OnFeatures):
     """
 
     _sources = None
-    _keeps_shape: ClassVar[bool] = True
+    keeps_features: ClassVar[bool] = True
 
     def _compute(self, *xs: Array) -> Array:
         return _reduce(operator.add, xs)
@@ -122,7 +122,7 @@ class Multiply(OnFeatures):
     """
 
     _sources = None
-    _keeps_shape: ClassVar[bool] = True
+    keeps_features: ClassVar[bool] = True
 
     def _compute(self, *xs: Array) -> Array:
         return _reduce(operator.mul, xs)
@@ -185,7 +185,7 @@ class Transpose(OnFeatures):
         if sorted(axis + rank * (axis < 0) for axis in self.axes) != list(range(rank)):
             raise ValueError(f"axes must name each feature axis once, but is {self.axes}")
 
-    def _input_rank(self) -> int | None:
+    def input_rank(self) -> int | None:
         return len(self.axes)
 
     def _compute(self, x: Array) -> Array:

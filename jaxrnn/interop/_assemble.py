@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._checks import as_array, check_shape
-from jaxrnn._types import PyTree, Shape
+from jaxrnn._core.arrays import PyTree, Shape
+from jaxrnn._core.checks import as_array, check_shape
 from jaxrnn.layers.base import Layer
 from jaxrnn.layers.recurrent import GRU, LSTM
 from jaxrnn.layers.stochastic import Dropout

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
-from jaxrnn.layers.base import Cell, Layer, check_layer, label_of
+from jaxrnn.layers.base import Cell, Layer, Wrapper, check_is_layer
 from jaxrnn.layers.context import Context
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman
 from jaxrnn.layers.stochastic import Zoneout
-from jaxrnn.stack import Bidirectional, Wrapper
+from jaxrnn.stack import Bidirectional
 
 Classic: TypeAlias = LSTM | GRU | Elman
 
@@ -20,23 +20,21 @@ class Place(NamedTuple):
 
     @property
     def name(self) -> str:
-        return label_of(self.cell, Context(_path=self.path))
+        return Context(_path=self.path).name_of(self.cell)
 
 
 def recurrent_cells(model: Layer, path: tuple[str, ...] = ()) -> Iterator[Place]:
-    check_layer(model, "model")
+    check_is_layer(model, "model")
     if isinstance(model, Wrapper | Zoneout):
         yield from recurrent_cells(model.cell if isinstance(model, Zoneout) else model.layer, path)
     elif isinstance(model, Classic):
         yield Place(path, model, path)
-    elif (wiring := model._wiring()) is not None:
-        for label, inner in wiring.layers():
+    elif model._holds_others:
+        for label, inner in model.children().items():
             for place in recurrent_cells(inner, (*path, label)):
                 yield place._replace(layer=path) if is_twin_pair(model) else place
     elif isinstance(model, Cell) or type(model).initial_state is not Layer.initial_state:
-        raise ValueError(
-            f"other libraries have no state for {label_of(model, Context(_path=path))}"
-        )
+        raise ValueError(f"other libraries have no state for {Context(_path=path).name_of(model)}")
 
 
 def by_layer(places: list[Place]) -> list[list[Place]]:

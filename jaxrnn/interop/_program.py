@@ -8,20 +8,22 @@ import jax
 import numpy as np
 
 from jaxrnn import graph
-from jaxrnn._checks import as_arrays, describe, name_at
-from jaxrnn._types import PyTree
+from jaxrnn._core.arrays import PyTree
+from jaxrnn._core.checks import as_arrays, describe, name_at
 from jaxrnn.activations import parse, written_out
 from jaxrnn.graph._wiring import look_up, map_sources, sources_of
 from jaxrnn.graph.model import Graph
 from jaxrnn.interop._assemble import widened
 from jaxrnn.interop._places import Classic, Place, by_layer, recurrent_cells, state_sizes
-from jaxrnn.layers.base import Layer, check_layer, label_of
+from jaxrnn.layers._params import check_params
+from jaxrnn.layers.base import Layer, check_is_layer
 from jaxrnn.layers.context import Context
 from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman
 from jaxrnn.layers.stochastic import Dropout
 from jaxrnn.stack import Bidirectional, Residual, Reverse, Stack
 from jaxrnn.storage._fit import check_fit
+from jaxrnn.summaries.rows import wiring_of
 
 _JOINS = {graph.Concatenate: "concat", graph.Add: "sum", graph.Multiply: "mul"}
 _LEAVES = LSTM, GRU, Elman, Dense, Embedding, LayerNorm, Dropout, graph.Split, graph.Identity
@@ -53,7 +55,7 @@ class Program:
     """
 
     def __init__(self, model: Layer, params: PyTree, target: str):
-        check_layer(model, "model")
+        check_is_layer(model, "model")
         self.target = target
         self._check_kinds(model, Context())
         params, self.dtype = _in_one_dtype(params)
@@ -71,13 +73,13 @@ class Program:
 
     def _check_kinds(self, layer: Layer, ctx: Context) -> None:
         if type(layer) not in (*_LEAVES, *_CONTAINERS, *_JOINS):
-            raise ValueError(f"{self.target} has nothing like {label_of(layer, ctx)}")
+            raise ValueError(f"{self.target} has nothing like {ctx.name_of(layer)}")
         if getattr(layer, "axis", -1) not in (-1, 0):
-            raise ValueError(f"{label_of(layer, ctx)} has an axis that an export's features lack")
+            raise ValueError(f"{ctx.name_of(layer)} has an axis that an export's features lack")
         if isinstance(layer, Reverse | Residual):
             self._check_kinds(layer.layer, ctx)
-        elif (wiring := layer._wiring()) is not None:
-            for label, inner in wiring.layers():
+        else:
+            for label, inner in layer.children().items():
                 self._check_kinds(inner, ctx.child(label))
 
     def _add(self, layer: Layer, params: PyTree, x: Any, ctx: Context, reverse: bool) -> Any:
@@ -85,7 +87,7 @@ class Program:
             own = params.get(label if owner is None else owner, {})
             return self._add(layer, own, x, ctx.child(label), reverse)
 
-        name = label_of(layer, ctx)
+        name = ctx.name_of(layer)
         match layer:
             case Stack():
                 for label, part in layer.layers:
@@ -94,7 +96,7 @@ class Program:
             case Graph():
                 values = dict(x) if isinstance(x, Mapping) else {"input": x}
                 layer._check_inputs(list(values), ctx)
-                for label, node in layer._wiring().nodes.items():
+                for label, node in layer._wired.nodes.items():
                     read = map_sources(lambda s: look_up(s, values), sources_of(layer.nodes[label]))
                     values[label] = inner(label, node.layer, read, node.owner)
                 return map_sources(lambda source: look_up(source, values), layer.output)
@@ -133,13 +135,13 @@ class Program:
     def _leaf(
         self, layer: Any, params: tuple[Any, ...], x: Any, ctx: Context, reverse: bool
     ) -> Any:
-        name = label_of(layer, ctx)
+        name = ctx.name_of(layer)
         if isinstance(layer, Embedding):
             if not isinstance(x, Value) or any(x in s.results for s in self.steps) or x.width:
                 raise ValueError(f"in an export, {name} must read token ids that are an input")
             x.is_ids = True
         elif isinstance(layer, Dense | LayerNorm | Classic):
-            width = layer._check_params(params[0], ctx)
+            width = check_params(layer, params[0], None, ctx, [])
             if self._floats(x, name).width not in (None, width):
                 raise ValueError(f"{name} expects {width} input features, but gets {x.width}")
             x.width = width
@@ -189,7 +191,7 @@ def _sections(split: graph.Split, width: int | None, name: str) -> tuple[int, ..
 
 
 def _input_names(model: Layer) -> list[str]:
-    if (wiring := model._wiring()) is None:
+    if (wiring := wiring_of(model)) is None:
         return ["input"]
     if isinstance(model, Reverse | Residual):
         return _input_names(model.layer)

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrnn._extras import require
-from jaxrnn._types import PyTree
+from jaxrnn._core.arrays import PyTree
+from jaxrnn._core.extras import require
 from jaxrnn.activations import written_out
 from jaxrnn.interop._assemble import (
     Converted,

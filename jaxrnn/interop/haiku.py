@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxrnn._checks import describe
-from jaxrnn._types import PyTree
+from jaxrnn._core.arrays import PyTree
+from jaxrnn._core.checks import describe
 from jaxrnn.interop._assemble import (
     Converted,
     cell_params,

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxrnn import activations
-from jaxrnn._checks import check_count, check_rate, describe
-from jaxrnn._types import ArrayLike, PyTree, Shape
+from jaxrnn._core.arrays import ArrayLike, PyTree, Shape
+from jaxrnn._core.checks import check_count, check_rate, describe
 from jaxrnn.activations import Activation
 from jaxrnn.interop._assemble import Converted, both_ways, finished, in_a_row, tensor, to_numpy
 from jaxrnn.layers.base import Layer

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._checks import describe
-from jaxrnn._extras import require
-from jaxrnn._types import PyTree
+from jaxrnn._core.arrays import PyTree
+from jaxrnn._core.checks import describe
+from jaxrnn._core.extras import require
 from jaxrnn.interop._assemble import widened
 from jaxrnn.interop._places import Place, by_layer, is_uniform, recurrent_cells, state_sizes
+from jaxrnn.layers._running import children_of
 from jaxrnn.layers.base import Layer
 from jaxrnn.layers.recurrent import LSTM, LSTMState
 
@@ -190,6 +191,6 @@ def _leaves(state: Any, rank: int = 2) -> Iterator[Any]:
 
 
 def _nested(layer: Layer, found: dict[tuple[str, ...], PyTree], path: tuple[str, ...]) -> PyTree:
-    if (wiring := layer._wiring()) is None:
+    if not (children := children_of(layer)):
         return found.get(path, ())
-    return {label: _nested(inner, found, (*path, label)) for label, inner in wiring.layers()}
+    return {label: _nested(inner, found, (*path, label)) for label, inner in children.items()}

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrnn._types import ArrayLike, PyTree
+from jaxrnn._core.arrays import ArrayLike, PyTree
 from jaxrnn.interop._assemble import (
     Converted,
     cell_params,

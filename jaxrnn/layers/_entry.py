@@ -1,20 +1,22 @@
 """From a caller's arguments to what a layer takes: checked arrays, a state and a context."""
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxrnn import _layout
-from jaxrnn._checks import as_arrays, as_key, check_count, check_flag, conform, describe, is_traced
-from jaxrnn._layout import Layout, Marks
-from jaxrnn._types import Array, ArrayLike, PyTree, blank_step
-from jaxrnn.layers._calls import start_layer
-from jaxrnn.layers.base import Layer, check_layer
+from jaxrnn._core.arrays import Array, ArrayLike, PyTree, blank_step
+from jaxrnn._core.checks import as_arrays, as_key, conform, describe, is_traced
+from jaxrnn._core.layout import Layout, Marks, as_marks, find_layout, local_values
+from jaxrnn._loop import Options
+from jaxrnn.layers._notes import Check
+from jaxrnn.layers.base import Layer, check_depth, check_is_layer
 from jaxrnn.layers.context import Context
 
-_NO_MARKS = Marks(None, None, None)
+_NO_MARKS, _NO_OPTIONS = Marks(None, None, None), Options()
 
 
 class Call(NamedTuple):
@@ -38,20 +40,14 @@ def checked_inputs(
     has_time: bool = True,
 ) -> tuple[PyTree, Layout]:
     """The inputs as arrays, and their layout. Without `has_time` they are a single step."""
-    check_layer(model, "model")
-    check_count(batch_rank, "batch_rank", minimum=0, optional=True)
-    check_flag(time_major, "time_major")
+    check_is_layer(model, "model")
+    check_depth(model)
     name = "xs" if has_time else "x"
     xs = as_arrays(xs, name)
     if not jax.tree.leaves(xs):
         raise ValueError(f"{name} must hold at least one array, but is {describe(xs)}")
-    if batch_rank is None:
-        batch_rank = _layout.marked_batch_rank(marks, has_time=has_time)
-    if batch_rank is None:
-        rank = model._input_rank()
-        batch_rank = _layout.infer_batch_rank(xs, has_time=has_time, feature_rank=rank)
-    time_axis = (0 if time_major else batch_rank) if has_time else None
-    return xs, _layout.find_layout(xs, marks, batch_rank, time_axis)
+    axes: dict[str, Any] = {"time_major": time_major, "has_time": has_time}
+    return xs, find_layout(xs, marks, batch_rank, feature_rank=model.input_rank(), **axes)
 
 
 def checked_call(
@@ -71,9 +67,8 @@ def checked_call(
     has_time: bool = True,
 ) -> tuple[Layout, Call]:
     """Checks what only concrete values can show, so it runs before `jit` hides them."""
-    marks = _layout.as_marks(lengths, mask, reset)
+    marks = as_marks(lengths, mask, reset)
     xs, layout = checked_inputs(model, xs, batch_rank, time_major, marks, has_time)
-    model._check_values(xs, functools.partial(_real_steps, layout, marks), Context(_layout=layout))
     return layout, Call(
         params=as_arrays(params, "params"),
         xs=xs,
@@ -85,23 +80,69 @@ def checked_call(
     )
 
 
+def compiled(
+    function: Callable[..., PyTree],
+    model: Layer,
+    layout: Layout,
+    call: Call,
+    *arrays: PyTree,
+    options: Options = _NO_OPTIONS,
+    **settings: Any,
+) -> PyTree:
+    """`function(model, params, state, xs, ctx, *arrays, **settings)`, jitted; then checks."""
+    result, checks = _traced(
+        function, model, layout, options, tuple(settings.items()), call, arrays
+    )
+    for position, check in checks.pairs:
+        values = local_values(jax.tree.leaves(call.xs)[position])
+        if values is not None and (is_real := _real_steps(layout, call.marks)) is not None:
+            check(values[is_real])
+    return result
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Checks:
+    """A result with no arrays, so `jit` gives it again without tracing."""
+
+    pairs: tuple[tuple[int, Check], ...]
+
+
+@functools.partial(jax.jit, static_argnums=range(5))
+def _traced(
+    function: Any,
+    model: Layer,
+    layout: Layout,
+    options: Options,
+    settings: Any,
+    call: Call,
+    arrays: Any,
+) -> tuple[PyTree, _Checks]:
+    state, xs, ctx = begin(model, layout, call)
+    for position, x in enumerate(jax.tree.leaves(xs)):
+        ctx._notes.add_input(x, ctx.mask, position)
+    result = function(
+        model, call.params, state, xs, ctx.replace(**vars(options)), *arrays, **dict(settings)
+    )
+    return result, _Checks(tuple(ctx._notes.checks))
+
+
 def _real_steps(layout: Layout, marks: Marks) -> np.ndarray | None:
     """The mask in the caller's layout, or None if its values are not known."""
     marks = marks._replace(reset=None)
     if any(map(is_traced, marks)):
         return None
+    if marks.lengths is None and marks.mask is None:
+        return np.ones(layout.shape_of(layout.batch_shape), bool)
     with jax.ensure_compile_time_eval():
-        mask, _ = layout.mask_and_reset(marks)
-        if mask is None:
-            return np.ones(layout.shape_of(layout.batch_shape), bool)
-        return _layout.local_values(layout.from_time_major(mask))
+        return local_values(layout.from_time_major(layout.mask_and_reset(marks)[0]))
 
 
 def begin(model: Layer, layout: Layout, call: Call) -> tuple[PyTree, PyTree, Context]:
     """The state, the time-major inputs and the context with which the model's `apply` starts."""
     xs = layout.to_time_major(call.xs)
     ctx = Context(constants=call.constants, _layout=layout)
-    start = start_layer(model, call.params, blank_step(xs), ctx)
+    start = ctx.initial_state(model, call.params, blank_step(xs))
     if call.reset_state is not None:
         start = conform(call.reset_state, start, "reset_state")
         ctx = ctx.replace(reset_state=start)

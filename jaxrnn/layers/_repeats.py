@@ -2,76 +2,64 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._types import PyTree, result_types
-from jaxrnn.layers._calls import Part, blank_output, run_layer, start_layer
+from jaxrnn._core.arrays import PyTree, result_types, types_of
+from jaxrnn.layers._running import changes_time
+from jaxrnn.layers.base import Layer
+from jaxrnn.layers.context import Context
 
 # Such a loop copies each layer's weights and tape in and out, which a shallow stack is spared.
 MIN_REPEATS = 8
 
 
-def start_in_turn(parts: Sequence[Part], x: PyTree) -> dict[str, PyTree]:
-    """The initial states of parts that each read the output of the one before."""
-    states, outputs = {}, {}
-    for label, layer, params, ctx in parts:
-        states[label] = start_layer(layer, params, x, ctx)
-        if len(states) < len(parts):
-            situation = layer, _types((params, x))
-            if situation not in outputs:
-                outputs[situation] = blank_output(layer, params, x, ctx)
-            x = outputs[situation]
-    return states
-
-
 def run_in_turn(
-    parts: Sequence[Part], states: PyTree, xs: PyTree
+    layers: Sequence[tuple[str, Layer]], params: PyTree, state: PyTree, xs: PyTree, ctx: Context
 ) -> tuple[dict[str, PyTree], PyTree]:
-    """Runs each part on the output of the one before. Returns their states and the last output."""
-    new_states: dict[str, PyTree] = {}
-    for _, group in itertools.groupby(
-        parts, lambda p: (p.layer, _types((p.params, states[p.label])))
-    ):
-        equal = list(group)
-        while equal:
-            if _can_loop(equal, states, xs):
-                found, xs = _run_as_loop(equal, states, xs)
-                new_states |= found
+    """Runs each layer on the output of the one before. Returns their states and the last output."""
+    new_state: dict[str, PyTree] = {}
+
+    def own(label: str) -> tuple[PyTree, PyTree]:
+        return params.get(label, {}), state[label]
+
+    def kind(entry: tuple[str, Layer]) -> object:
+        return entry if ctx.is_watched else (entry[1], types_of(own(entry[0])))
+
+    for _, group in itertools.groupby(layers, kind):
+        equal = dict(group)
+        for label, layer in list(equal.items()):
+            if len(equal) >= MIN_REPEATS and _keeps_type(
+                layer, *own(label), xs, ctx.following(xs).child(label)
+            ):
+                found, xs = _run_as_loop(layer, {k: own(k) for k in equal}, xs, ctx.following(xs))
+                new_state |= found
                 break
-            label, layer, params, ctx = equal.pop(0)
-            with jax.named_scope(ctx._scope):
-                new_states[label], xs = run_layer(layer, params, states[label], xs, ctx)
-    return new_states, xs
+            new_state[label], xs = ctx.run(equal.pop(label), *own(label), xs, label)
+    return new_state, xs
 
 
-def _can_loop(parts: list[Part], states: PyTree, xs: PyTree) -> bool:
-    label, layer, params, ctx = parts[0]
-    if len(parts) < MIN_REPEATS or ctx._watch is not None:  # a watcher must see each layer
-        return False
-    ys = result_types(lambda: run_layer(layer, params, states[label], xs, ctx)[1])
-    return (jax.tree.structure(ys), tuple(jax.tree.leaves(ys))) == _types(xs)
+def _keeps_type(layer: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> bool:
+    leaves, structure = jax.tree.flatten(result_types(lambda: ctx.run(layer, params, state, xs)[1]))
+    return (structure, tuple(leaves)) == types_of(xs) and not changes_time(layer)
 
 
-def _run_as_loop(parts: list[Part], states: PyTree, xs: PyTree) -> tuple[dict[str, PyTree], PyTree]:
-    def one_layer(xs: PyTree, own: PyTree) -> tuple[PyTree, PyTree]:
-        params, state, fields = own
-        state, ys = run_layer(parts[0].layer, params, state, xs, parts[0].ctx.replace(**fields))
-        return ys, state
+def _run_as_loop(
+    layer: Layer, own: dict[str, tuple[PyTree, PyTree]], xs: PyTree, ctx: Context
+) -> tuple[dict[str, PyTree], PyTree]:
+    inner = [ctx.child(label) for label in own]
 
-    own_fields = "key", "sequence_key", "reset_state"
-    each = [(p.params, states[p.label], {f: getattr(p.ctx, f) for f in own_fields}) for p in parts]
-    together = jax.tree.map(lambda *leaves: jnp.stack(leaves), *each)
-    ys, stacked = lax.scan(one_layer, xs, together, length=len(parts))
+    def one_layer(xs: PyTree, given: PyTree) -> tuple[PyTree, PyTree]:
+        (params, state), fields = given
+        return inner[0].replace(**fields).run(layer, params, state, xs)[::-1]
+
+    fields = [{f: getattr(c, f) for f in ("key", "sequence_key", "reset_state")} for c in inner]
+    together = jax.tree.map(
+        lambda *leaves: jnp.stack(leaves), *zip(own.values(), fields, strict=True)
+    )
+    ys, stacked = lax.scan(one_layer, xs, together, length=len(own))
     leaves, tree = jax.tree.flatten(stacked)
     leaves = [jnp.unstack(leaf) for leaf in leaves]
-    return {
-        p.label: jax.tree.unflatten(tree, [s[i] for s in leaves]) for i, p in enumerate(parts)
-    }, ys
-
-
-def _types(tree: PyTree) -> Any:
-    return jax.tree.structure(tree), tuple(map(jax.typeof, jax.tree.leaves(tree)))
+    return {k: jax.tree.unflatten(tree, [s[i] for s in leaves]) for i, k in enumerate(own)}, ys

@@ -1,17 +1,26 @@
-"""What a layer may need to know about the call that it is part of."""
+"""What a layer may know about the call that it is part of, and how it runs loops and layers."""
+
+from __future__ import annotations
 
 import dataclasses
-import re
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxrnn._layout import Layout
-from jaxrnn._loop import BackendName
-from jaxrnn._types import Array, DType, PyTree, Shape
+from jaxrnn._core.arrays import Array, DType, PyTree, Shape, blank_step
+from jaxrnn._core.layout import Layout
+from jaxrnn._loop import BackendName, Options
+from jaxrnn.layers import _endings, _running
+from jaxrnn.layers._endings import Ending
+from jaxrnn.layers._notes import Notes, Runs
+from jaxrnn.scan import run_steps
+
+if TYPE_CHECKING:
+    from jaxrnn.layers.base import Layer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -26,9 +35,8 @@ class Context:
         reset: booleans that mark real steps that start a sequence, shaped like `mask`, or None.
         constants: the caller's values that have no time axis.
         reset_state: what this layer restarts from, or None for its `initial_state`.
-        checkpoint_every: the caller's setting, for `time_loop`.
-        unroll: the caller's setting, for `time_loop`.
-        backend: the caller's setting, for `time_loop`.
+        checkpoint_every: the caller's setting, which `loop` follows. So are `unroll`, `backend` and
+            `truncate_every`.
         param_dtype: in `init`, the dtype that was asked for. Elsewhere, look at the arrays.
 
     Examples:
@@ -46,24 +54,98 @@ class Context:
     unroll: int | None = None
     param_dtype: DType = jnp.float32
     backend: BackendName = None
-    _reverse: bool = False  # set by Reverse for a Cell, whose loop can run backwards by itself
-    # Inside a Reverse, the resets for turning round again. The first step's is not in `reset`.
-    _reset_going_back: Array | None = None
-    _path: tuple[str, ...] = ()  # only for errors: equal layers may share one trace
+    truncate_every: int | None = None
+
+    # The rest is between the base classes and the tools. No layer reads it.
+    _path: tuple[str, ...] = ()  # only for errors and tools: equal layers may share one trace
     _layout: Layout = dataclasses.field(default_factory=lambda: Layout(1, (), 0))
-    # Stands in for each layer's `apply`, for the tools that look inside a model.
-    _watch: Callable[..., tuple[PyTree, PyTree]] | None = None
+    _reverse: bool = False  # the loop runs from the last step to the first
+    _flipped: bool = False  # the time axis itself has been turned round
+    _reset_going_back: Array | None = None  # for turning round again: `reset` lacks the first
+    _running: tuple[Layer, PyTree, PyTree] | None = None  # a layer, its params and its input
+    _runs: Runs = dataclasses.field(default_factory=Runs)
+    _notes: Notes = dataclasses.field(default_factory=Notes)
+    _watch: Callable[..., tuple[PyTree, PyTree]] | None = None  # stands in for each `apply`
     _record: Callable[[tuple[str, ...], PyTree], None] | None = None
 
-    @property
-    def batch_shape(self) -> Shape:
-        """The batch axes, with which each step's input and output start."""
-        return self._layout.batch_shape
+    def run(
+        self, layer: Layer, params: PyTree, state: PyTree, xs: PyTree, label: str | None = None
+    ) -> tuple[PyTree, PyTree]:
+        """Runs an inner layer on a time-major sequence, and returns `(state, ys)`.
 
-    @property
-    def _scope(self) -> str:
-        """The layer's label in profiles, where some characters would stop the compiler."""
-        return re.sub(r"[^\w.-]", "_", self._path[-1], flags=re.ASCII) or "_"
+        `params` and `state` are that layer's own, and `label` is its name among `children`. Padding
+        is zero in what the layer reads and in what it returns.
+        """
+        return _running.run(layer, params, state, xs, self._entering(xs, label))
+
+    def loop(
+        self, step: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]], state: PyTree, xs: PyTree
+    ) -> tuple[PyTree, PyTree]:
+        """`time_loop`, with this call's masks, resets and options, and the layer's first state."""
+        restart = self.reset_state
+        if self.reset is not None and restart is None:
+            if self._running is None:
+                raise ValueError("ctx.loop cannot restart a layer that was not run by ctx.run")
+            restart = self.restart_state(*self._running)
+        return run_steps(
+            step,
+            jax.tree.map(jnp.asarray, state),
+            xs,
+            num_steps=next((x.shape[0] for x in jax.tree.leaves(xs)), self._layout.num_steps),
+            mask=self.mask,
+            reset=self.reset,
+            reset_state=restart,
+            reverse=self._reverse,
+            flipped=self._flipped,
+            options=self._options,
+            name="step"
+            if self._running is None
+            else f"the step of {self.name_of(self._running[0])}",
+        )
+
+    def last_output(
+        self, layer: Layer, params: PyTree, state: PyTree, xs: PyTree, label: str | None = None
+    ) -> Ending:
+        """As `run`, but returns the inner layer's `Ending`."""
+        return layer.last_output(params, state, xs, self._entering(xs, label))
+
+    def run_on_ending(
+        self, layer: Layer, params: PyTree, state: PyTree, ending: Ending, label: str | None = None
+    ) -> Ending:
+        """Runs a layer without state on the result of a whole sequence, as if it were one step."""
+        return _endings.run_on_ending(layer, params, state, ending, self._entering(None, label))
+
+    def initial_state(
+        self, layer: Layer, params: PyTree, x: PyTree, label: str | None = None
+    ) -> PyTree:
+        """An inner layer's state before a sequence, once its params have been checked."""
+        return _running.start(layer, params, x, self if label is None else self.child(label))
+
+    def restart_state(self, layer: Layer, params: PyTree, xs: PyTree) -> PyTree:
+        """What the layer's state becomes at a reset."""
+        if self.reset_state is not None:
+            return self.reset_state
+        ctx = self.replace(mask=None, reset=None, _watch=None)
+        return ctx.initial_state(layer, params, blank_step(xs))
+
+    def following(self, ys: PyTree) -> Context:
+        """The context of a sequence that `run` returned, whose time axis may have changed."""
+        return _running.following(ys, self)
+
+    def check_values(self, xs: Array, check: Callable[[np.ndarray], None]) -> None:
+        """If `xs` is the caller's own array and is not traced, has `check` see its real steps.
+
+        `check` runs after every call, outside `jit`, and should raise `ValueError`.
+        """
+        self._notes.add_check(xs, self.mask, check)
+
+    def refuse_step(self, layer: Layer, reason: str) -> None:
+        """Raises under `step`. The reason says what the layer does: "reads the future"."""
+        if self._layout.time_axis is None:
+            raise ValueError(
+                f"step cannot run {self.name_of(layer)}, which {reason}: only apply and "
+                "last_output can, on whole sequences"
+            )
 
     def record(self, name: str, value: PyTree) -> PyTree:
         """Names a value in `Cell.step`, such as a gate, for `analysis.trace`, and returns it.
@@ -75,13 +157,32 @@ class Context:
             self._record((*self._path, name), value)
         return value
 
-    def replace(self, **changes: Any) -> "Context":
+    @property
+    def batch_shape(self) -> Shape:
+        """The batch axes, with which each step's input and output start."""
+        return self._layout.batch_shape
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether a tool must see each inner layer, which it cannot inside `cond` or a loop."""
+        return self._watch is not None
+
+    def name_of(self, layer: Layer) -> str:
+        """How an error names a layer: `LSTM 'enc/forward'`."""
+        name = type(layer).__name__
+        return f"{name} {'/'.join(self._path)!r}" if self._path else name
+
+    def shape_of(self, step_shape: Shape) -> Shape:
+        """For errors: the shape, in the caller's layout, of a sequence with such steps."""
+        return self._layout.shape_of(step_shape)
+
+    def replace(self, **changes: Any) -> Context:
         """A copy with some fields changed."""
         if changes.keys() & {"mask", "reset"}:
             changes.setdefault("_reset_going_back", None)
         return dataclasses.replace(self, **changes)
 
-    def child(self, label: str) -> "Context":
+    def child(self, label: str) -> Context:
         """The context for an inner layer, whose params and state are kept under `label`.
 
         It has keys of its own, and its own part of `reset_state`.
@@ -92,6 +193,21 @@ class Context:
             sequence_key=key_for(label, self.sequence_key),
             reset_state=self.reset_state.get(label) if has_parts else self.reset_state,
             _path=(*self._path, label),
+            _running=None,
+        )
+
+    def _afresh(self, **changes: Any) -> Context:
+        """A copy in which nothing has been run yet."""
+        return self.replace(_runs=Runs(), **changes)
+
+    def _entering(self, xs: PyTree, label: str | None) -> Context:
+        ctx = self.following(xs)
+        return ctx if label is None else ctx.child(label)
+
+    @property
+    def _options(self) -> Options:
+        return Options(
+            **{field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
         )
 
     def _name(self, root: str) -> str:

@@ -1,78 +1,51 @@
 """Cells whose state follows a linear recurrence, so that they can run in parallel over time."""
 
 import dataclasses
-import functools
 import math
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._arithmetic import add_bias, per_feature, product
-from jaxrnn._checks import check_count, check_finite
-from jaxrnn._masks import zero_unless
-from jaxrnn._types import Array, DType, PyTree, Shape, at_least_float32
-from jaxrnn.layers._weighted import (
+from jaxrnn._core.arithmetic import add_bias, per_feature, product
+from jaxrnn._core.arrays import (
+    Array,
+    DType,
+    PyTree,
+    Shape,
+    at_least_float32,
+)
+from jaxrnn._core.checks import check_count, check_finite
+from jaxrnn.layers._params import (
     Param,
     Params,
-    WeightedCell,
     block_bias,
     glorot,
     product_dtype,
+    zero_state,
     zeros,
 )
 from jaxrnn.layers.base import check_flags
 from jaxrnn.layers.context import Context
-from jaxrnn.linear import Method, by_method, check_method, in_parallel
+from jaxrnn.layers.linear_cell import LinearCell
+from jaxrnn.linear import Method, check_method
 
 
-class _Linear(WeightedCell):
-    """`h' = a * h + b`, where `a` and `b` depend on the input alone."""
+class _Linear(LinearCell):
+    """What the built-in ones share."""
 
     hidden_size: int
-    method: Method
 
     def __post_init__(self) -> None:
         check_count(self.hidden_size, "hidden_size")
         check_flags(self)
         check_method(self.method)
 
-    def _terms(self, params: Params, x: Array, ctx: Context) -> tuple[Array, Array]:
-        """`a` and `b`, for one step or for all."""
-        raise NotImplementedError
-
-    def _output(self, params: Params, h: Array, x: Array) -> Array:
-        return h
-
     def initial_state(self, params: Params, x: Array, ctx: Context) -> Array:
-        return self._zero_state(params, x, ctx, self.hidden_size)
+        return zero_state(self, params, x, ctx, self.hidden_size)
 
-    def step(self, params: Params, h: Array, x: Array, ctx: Context) -> tuple[Array, Array]:
-        a, b = self._terms(params, x, ctx)
-        h = a * h + b
-        return h, self._output(params, h, x).astype(product_dtype(params, x))
-
-    def apply(self, params: Params, state: Array, xs: Array, ctx: Context) -> tuple[Array, Array]:
-        def at_once(state: Array, xs: Array) -> tuple[Array, Array]:
-            xs = zero_unless(ctx.mask, xs)
-            state, hs = in_parallel(
-                *self._terms(params, xs, ctx),
-                state,
-                jnp.zeros_like(state) if ctx.reset_state is None else ctx.reset_state,
-                mask=ctx.mask,
-                reset=ctx.reset,
-                reverse=ctx._reverse,
-            )
-            return state, self._output(params, hs, xs).astype(product_dtype(params, xs))
-
-        by_step = functools.partial(super().apply, params, ctx=ctx)
-        # A subclass may have changed the step, and only the loop has checkpoints.
-        if type(self) not in (MinGRU, MinLSTM, LRU) or ctx.checkpoint_every is not None:
-            return by_step(state, xs)
-        return by_method(self.method, (xs.shape[0], *state.shape), by_step, at_once, state, xs)
-
-    def _can_reverse(self) -> bool:
-        return type(self).apply is _Linear.apply
+    def output(self, params: Params, h: Array, x: Array) -> Array:
+        return h.astype(product_dtype(params, x))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +86,7 @@ class MinGRU(_Minimal):
         bias: whether there is a `b`.
         forget_bias: `init` puts its negative in the z block of `b`. The memory then starts about
             `1 + exp(forget_bias)` steps long.
-        method: as for `linear_scan`. With `checkpoint_every`, it always runs in sequence.
+        method: as for `linear_scan`.
 
     Examples:
         >>> params = {"w_x": [[0.0, -8.0]]}
@@ -121,13 +94,16 @@ class MinGRU(_Minimal):
         [[-4.0], [-6.0], [-7.0]]
     """
 
-    def _params(self, num_inputs: int) -> dict[str, Param]:
+    def declare_params(self, num_inputs: int) -> dict[str, Param]:
         return self._block_params(num_inputs, -self.forget_bias, 0)
 
-    def _terms(self, params: Params, x: Array, ctx: Context) -> tuple[Array, Array]:
+    def gates(self, params: Params, x: Array) -> dict[str, Array]:
         z, n = self._blocks(params, x)
-        z = ctx.record("z", jax.nn.sigmoid(z))
-        return 1 - z, z * ctx.record("n", n)
+        return {"z": jax.nn.sigmoid(z), "n": n}
+
+    def coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
+        z, n = self.gates(params, x).values()
+        return 1 - z, z * n
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +113,9 @@ class MinLSTM(_Minimal):
     From Feng et al. 2024, "Were RNNs All We Needed?". Its gates do not see the state:
 
         i, f, g = the three column blocks of x @ w_x + b
-        h'      = (sigmoid(f) * h + sigmoid(i) * g) / (sigmoid(f) + sigmoid(i))
+        i'      = sigmoid(i) / (sigmoid(f) + sigmoid(i))
+        f'      = 1 - i'
+        h'      = f' * h + i' * g
 
     Its state and its output are `h'`. Its params are `w_x [I, 3H]` and `b [3H]`.
 
@@ -146,7 +124,7 @@ class MinLSTM(_Minimal):
         bias: whether there is a `b`.
         forget_bias: `init` puts it in the f block of `b`, and its negative in the i block. The
             memory then starts about `1 + exp(forget_bias)` steps long.
-        method: as for `linear_scan`. With `checkpoint_every`, it always runs in sequence.
+        method: as for `linear_scan`.
 
     Examples:
         >>> params = {"w_x": [[0.0, 0.0, 8.0]]}
@@ -154,16 +132,24 @@ class MinLSTM(_Minimal):
         [[4.0], [6.0], [7.0]]
     """
 
-    def _params(self, num_inputs: int) -> dict[str, Param]:
+    def declare_params(self, num_inputs: int) -> dict[str, Param]:
         return self._block_params(num_inputs, -self.forget_bias, self.forget_bias, 0)
 
-    def _terms(self, params: Params, x: Array, ctx: Context) -> tuple[Array, Array]:
+    def gates(self, params: Params, x: Array) -> dict[str, Array]:
         i, f, g = self._blocks(params, x)
-        # The input's share, with its terms scaled so that two shut gates give no 0 / 0.
-        shift = lax.stop_gradient(jnp.minimum(jnp.minimum(i, f), 0))
-        one, e_i, e_f = jnp.exp(shift), jnp.exp(shift - i), jnp.exp(shift - f)
-        i = ctx.record("i", (one + e_f) / (2 * one + e_f + e_i))
-        return ctx.record("f", 1 - i), i * ctx.record("g", g)
+        i = _share_of_sigmoids(i, f)
+        return {"i": i, "f": 1 - i, "g": g}
+
+    def coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
+        i, f, g = self.gates(params, x).values()
+        return f, i * g
+
+
+def _share_of_sigmoids(i: Array, f: Array) -> Array:
+    """`sigmoid(i) / (sigmoid(f) + sigmoid(i))`, scaled so that two shut gates give no 0 / 0."""
+    shift = lax.stop_gradient(jnp.minimum(jnp.minimum(i, f), 0))
+    one, e_i, e_f = jnp.exp(shift), jnp.exp(shift - i), jnp.exp(shift - f)
+    return (one + e_f) / (2 * one + e_f + e_i)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,7 +172,7 @@ class LRU(_Linear):
         r_min: the ring's inner radius. A unit remembers for about `1 / (1 - abs(lambda))` steps.
         r_max: its outer radius.
         max_phase: the largest initial angle. Smaller ones suit very long sequences.
-        method: as for `linear_scan`. With `checkpoint_every`, it always runs in sequence.
+        method: as for `linear_scan`.
 
     Examples:
         >>> model, xs = rnn.LRU(8), jnp.ones((5, 2, 3))
@@ -212,7 +198,7 @@ class LRU(_Linear):
                 f"{self.r_min}, {self.r_max} and {self.max_phase}"
             )
 
-    def _params(self, num_inputs: int) -> dict[str, Param]:
+    def declare_params(self, num_inputs: int) -> dict[str, Param]:
         def normal(shape: Shape, variance: float) -> Param:
             return Param(shape, jax.nn.initializers.normal(variance**0.5))
 
@@ -241,14 +227,14 @@ class LRU(_Linear):
         real = super().initial_state(params, x, ctx)
         return lax.complex(real, real)
 
-    def _terms(self, params: Params, x: Array, ctx: Context) -> tuple[Array, Array]:
+    def coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
         re, im = (product(x, params[b], product_dtype(params, x)) for b in ("b_re", "b_im"))
         nu, theta, gamma = (
             jnp.exp(per_feature(params[name], re)) for name in ("nu_log", "theta_log", "gamma_log")
         )
         return jnp.exp(lax.complex(-nu, theta)), lax.complex(gamma * re, gamma * im)
 
-    def _output(self, params: Params, h: Array, x: Array) -> Array:
+    def output(self, params: Params, h: Array, x: Array) -> Array:
         dtype = product_dtype(params, x)
         y = product(h.real, params["c_re"], dtype) - product(h.imag, params["c_im"], dtype)
-        return y + per_feature(params["d"], y) * x.astype(y.dtype)
+        return (y + per_feature(params["d"], y) * x.astype(y.dtype)).astype(dtype)

@@ -4,29 +4,29 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxrnn import activations
-from jaxrnn._arithmetic import add_bias, normalize, per_feature, product
-from jaxrnn._checks import check_count, check_finite, check_rate
-from jaxrnn._types import Array
+from jaxrnn._core.arithmetic import add_bias, normalize, product
+from jaxrnn._core.arrays import Array
+from jaxrnn._core.checks import check_count, check_finite, check_rate
 from jaxrnn.activations import Activation
 from jaxrnn.cells import Elementwise, gru_update, lstm_update
-from jaxrnn.layers._weighted import (
+from jaxrnn.layers._params import (
     Param,
     Params,
-    WeightedCell,
     block_bias,
     glorot,
     ones,
     orthogonal_blocks,
     product_dtype,
+    zero_state,
     zeros,
 )
-from jaxrnn.layers.base import check_flags, set_fields
+from jaxrnn.layers.base import Cell, check_flags, set_fields
 from jaxrnn.layers.context import Context
 from jaxrnn.layers.stochastic import drop
 
@@ -39,7 +39,7 @@ class LSTMState(NamedTuple):
     c: Array
 
 
-class _Recurrent(WeightedCell):
+class _Recurrent(Cell):
     """What the built-in cells share."""
 
     hidden_size: int
@@ -86,6 +86,7 @@ class LSTM(_Recurrent):
         cell_clip: limit `c'` to plus or minus this, before anything reads it.
         layer_norm: normalise each block of `x @ w_x + h @ w_h`, with gains `ln_gates [4H]`, before
             `b` and the peepholes are added; and `c'` inside the last `tanh`, with gains `ln_c [H]`.
+            A block that is exactly constant, as in a silence, passes no gradient.
         gate_activations: the activations of i, f, g and o.
         output_activation: the activation of `c'`.
         recurrent_dropout: with a key, drop units of the `h` in `h @ w_h`, the same at all steps.
@@ -124,7 +125,7 @@ class LSTM(_Recurrent):
         gates = tuple(activations.as_setting(gate, "gate_activations") for gate in gates)
         set_fields(self, gate_activations=gates)
 
-    def _params(self, num_inputs: int) -> dict[str, Param]:
+    def declare_params(self, num_inputs: int) -> dict[str, Param]:
         size = self.hidden_size
         params = self._block_params(num_inputs, self.projection_size or size, 4)
         if self.bias:
@@ -141,7 +142,7 @@ class LSTM(_Recurrent):
 
     def initial_state(self, params: Params, x: Array, ctx: Context) -> LSTMState:
         sizes = self.projection_size or self.hidden_size, self.hidden_size
-        return LSTMState(*(self._zero_state(params, x, ctx, size) for size in sizes))
+        return LSTMState(*(zero_state(self, params, x, ctx, size) for size in sizes))
 
     def step(
         self, params: Params, state: LSTMState, x: Array, ctx: Context
@@ -149,30 +150,36 @@ class LSTM(_Recurrent):
         dtype = product_dtype(params, x)
         h, c = state
         z = product(x, params["w_x"], dtype) + product(self._dropped(h, ctx), params["w_h"], dtype)
-        if self.layer_norm:
-            blocks = map(normalize, jnp.split(z, 4, axis=-1), jnp.split(params["ln_gates"], 4))
-            z = jnp.concatenate(list(blocks), axis=-1)
+        z = _normalize_blocks(z, params["ln_gates"]) if self.layer_norm else z
         i, f, g, o = jnp.split(add_bias(z, params.get("b")), 4, axis=-1)
-        if self.peepholes == "all":
-            g = g + per_feature(params["p_g"], c) * c
+        c, h = lstm_update(i, f, g, o, c, peepholes=params, **self._activations(params, ctx))
+        if self.projection_size:
+            h = product(h, params["w_p"], dtype)
+        return LSTMState(h, c), h.astype(dtype)
 
+    def _activations(self, params: Params, ctx: Context) -> dict[str, Any]:
         def recorded(name: str, gate: Activation) -> Elementwise:
             return lambda z: ctx.record(name, activations.get(gate)(z))
 
         def output(c: Array) -> Array:
-            activation = activations.get(self.output_activation)
-            return activation(normalize(c, params["ln_c"]) if self.layer_norm else c)
+            c = normalize(c, params["ln_c"], in_loop=True) if self.layer_norm else c
+            return activations.get(self.output_activation)(c)
 
-        c, h = lstm_update(
-            *(i, f, g, o, c),
-            gates=[recorded(*entry) for entry in zip("ifgo", self.gate_activations, strict=True)],
-            output=output,
-            peepholes=[params["p_i"], params["p_f"], params["p_o"]] if self.peepholes else None,
-            clip=None if self.cell_clip is None else float(self.cell_clip),
-        )
-        if self.projection_size:
-            h = product(h, params["w_p"], dtype)
-        return LSTMState(h, c), h.astype(dtype)
+        def clip(c: Array) -> Array:
+            return (
+                jnp.clip(c, -float(self.cell_clip), float(self.cell_clip)) if self.cell_clip else c
+            )
+
+        return {
+            "gates": list(map(recorded, "ifgo", self.gate_activations)),
+            "output": output,
+            "clip": clip,
+        }
+
+
+def _normalize_blocks(z: Array, gains: Array) -> Array:
+    pairs = zip(jnp.split(z, 4, axis=-1), jnp.split(gains, 4), strict=True)
+    return jnp.concatenate([normalize(*pair, in_loop=True) for pair in pairs], axis=-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -215,14 +222,14 @@ class GRU(_Recurrent):
     def __post_init__(self) -> None:
         self._check_settings("gate_activation", "activation")
 
-    def _params(self, num_inputs: int) -> dict[str, Param]:
+    def declare_params(self, num_inputs: int) -> dict[str, Param]:
         params = self._block_params(num_inputs, self.hidden_size, 3)
         if self.bias and self.reset_after:
             params["b_n"] = Param((self.hidden_size,), zeros)
         return params
 
     def initial_state(self, params: Params, x: Array, ctx: Context) -> Array:
-        return self._zero_state(params, x, ctx, self.hidden_size)
+        return zero_state(self, params, x, ctx, self.hidden_size)
 
     def step(self, params: Params, h: Array, x: Array, ctx: Context) -> tuple[Array, Array]:
         dtype = product_dtype(params, x)
@@ -271,11 +278,11 @@ class Elman(_Recurrent):
     def __post_init__(self) -> None:
         self._check_settings("activation")
 
-    def _params(self, num_inputs: int) -> dict[str, Param]:
+    def declare_params(self, num_inputs: int) -> dict[str, Param]:
         return self._block_params(num_inputs, self.hidden_size, 1)
 
     def initial_state(self, params: Params, x: Array, ctx: Context) -> Array:
-        return self._zero_state(params, x, ctx, self.hidden_size)
+        return zero_state(self, params, x, ctx, self.hidden_size)
 
     def step(self, params: Params, h: Array, x: Array, ctx: Context) -> tuple[Array, Array]:
         dtype = product_dtype(params, x)

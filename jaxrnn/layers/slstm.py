@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrnn._arithmetic import add_bias, product
-from jaxrnn._checks import check_count, check_finite
-from jaxrnn._types import Array
-from jaxrnn.layers._weighted import (
+from jaxrnn._core.arithmetic import add_bias, product
+from jaxrnn._core.arrays import Array
+from jaxrnn._core.checks import check_count, check_finite
+from jaxrnn.layers._params import (
     Param,
     Params,
-    WeightedCell,
     block_bias,
     glorot,
     orthogonal_blocks,
     product_dtype,
+    zero_state,
 )
-from jaxrnn.layers.base import check_flags
+from jaxrnn.layers.base import Cell, check_flags
 from jaxrnn.layers.context import Context
 
 
@@ -38,7 +38,7 @@ class SLSTMState(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class SLSTM(WeightedCell):
+class SLSTM(Cell):
     """The sLSTM, from `[..., I]` to `[..., H]`.
 
     From Beck et al. 2024, "xLSTM: Extended Long Short-Term Memory". Its memory is a weighted mean,
@@ -87,7 +87,7 @@ class SLSTM(WeightedCell):
                 f"num_heads must divide hidden_size, {self.hidden_size}, but is {self.num_heads}"
             )
 
-    def _params(self, num_inputs: int) -> dict[str, Param]:
+    def declare_params(self, num_inputs: int) -> dict[str, Param]:
         width, head_size = 4 * self.hidden_size, self.hidden_size // self.num_heads
         return {
             "w_x": Param((num_inputs, width), glorot),
@@ -95,7 +95,7 @@ class SLSTM(WeightedCell):
         } | ({"b": Param((width,), block_bias(0, self.forget_bias, 0, 0))} if self.bias else {})
 
     def initial_state(self, params: Params, x: Array, ctx: Context) -> SLSTMState:
-        return SLSTMState(*[self._zero_state(params, x, ctx, self.hidden_size)] * 4)
+        return SLSTMState(*[zero_state(self, params, x, ctx, self.hidden_size)] * 4)
 
     def step(
         self, params: Params, state: SLSTMState, x: Array, ctx: Context

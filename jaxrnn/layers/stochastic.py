@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._checks import check_rate
-from jaxrnn._masks import choose
-from jaxrnn._types import Array, PyTree, Shape, at_least_float32, is_inexact, promoted_dtype
-from jaxrnn.layers.base import Cell, Layer, check_flags, check_layer
+from jaxrnn._core.arrays import Array, PyTree, Shape, at_least_float32, is_inexact, promoted_dtype
+from jaxrnn._core.checks import check_rate
+from jaxrnn._core.masks import choose
+from jaxrnn.layers.base import Cell, Layer, check_flags, check_is_layer
 from jaxrnn.layers.context import Context
 
 
@@ -39,7 +39,7 @@ class Dropout(Layer):
     rate: float
     _: dataclasses.KW_ONLY
     variational: bool = False
-    _keeps_shape: ClassVar[bool] = True
+    keeps_features: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_rate(self.rate, "rate")
@@ -77,7 +77,7 @@ class Zoneout(Cell):
     rate: float
 
     def __post_init__(self) -> None:
-        check_layer(self.cell, "cell")
+        check_is_layer(self.cell, "cell")
         if not isinstance(self.cell, Cell):
             raise ValueError(f"cell must be a Cell, such as LSTM(8), but is {self.cell!r}")
         check_rate(self.rate, "rate", allow_one=True)
@@ -86,12 +86,17 @@ class Zoneout(Cell):
         return self.cell.init(key, x, ctx)
 
     def initial_state(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
-        return self.cell.initial_state(params, x, ctx)
+        return ctx.initial_state(self.cell, params, x)
 
     def project(self, params: PyTree, x: PyTree) -> PyTree:
         return self.cell.project(params, x)
 
     def step(self, params: PyTree, state: PyTree, z: PyTree, ctx: Context) -> tuple[PyTree, PyTree]:
+        if not self.cell.follows_step:
+            raise ValueError(
+                f"{ctx.name_of(self)} runs the steps of {type(self.cell).__name__}, which has an "
+                "apply of its own that would be skipped: move that work into its step"
+            )
         rate = float(self.rate)
 
         def mix(old: Array, new: Array, key: Any = None) -> Array:
@@ -108,8 +113,8 @@ class Zoneout(Cell):
         new_state, y = self.cell.step(params, state, z, ctx.replace(key=cell_key))
         return jax.tree.map(mix, state, new_state, _key_per_leaf(own_key, state)), y
 
-    def _input_rank(self) -> int | None:
-        return self.cell._input_rank()
+    def input_rank(self) -> int | None:
+        return self.cell.input_rank()
 
 
 def _key_per_leaf(key: Array, tree: PyTree) -> PyTree:

@@ -9,13 +9,12 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._checks import as_arrays, as_key
-from jaxrnn._layout import Layout
+from jaxrnn._core.arrays import Array, ArrayLike, DType, PyTree, blank_step
+from jaxrnn._core.checks import as_arrays, as_key
+from jaxrnn._core.layout import Layout, as_lengths
 from jaxrnn._loop import BackendName, Options
-from jaxrnn._types import Array, ArrayLike, DType, PyTree, blank_step
-from jaxrnn.layers._calls import end_layer, run_layer, start_layer
-from jaxrnn.layers._entry import Call, begin, checked_call, checked_inputs
-from jaxrnn.layers.base import Layer
+from jaxrnn.layers._entry import checked_call, checked_inputs, compiled
+from jaxrnn.layers.base import Layer, check_depth, check_is_layer
 from jaxrnn.layers.context import Context
 
 
@@ -98,7 +97,7 @@ def _initial_state(
 ) -> PyTree:
     # With a time axis, so that a model that cannot stream still has a state to give to `apply`.
     ctx = Context(constants=constants, _layout=Layout(1, layout.batch_shape, 0))
-    return start_layer(model, params, blank_step(layout.to_time_major(x)), ctx)
+    return ctx.initial_state(model, params, blank_step(layout.to_time_major(x)))
 
 
 def apply(
@@ -118,6 +117,7 @@ def apply(
     unroll: int | None = None,
     batch_rank: int | None = None,
     backend: BackendName = None,
+    truncate_every: int | None = None,
 ) -> tuple[PyTree, PyTree]:
     """Runs `model` over whole sequences, and returns `(state, ys)`.
 
@@ -138,6 +138,7 @@ def apply(
         unroll: as for `time_loop`.
         batch_rank: the number of batch axes, for an input that does not have one feature axis.
         backend: as for `time_loop`: "kernel", "xla", or None for the faster.
+        truncate_every: as for `time_loop`: each layer's state passes no gradient between chunks.
 
     Returns:
         The state after each row's last real step, and `ys`, of shape `[T, *batch, features]`.
@@ -162,7 +163,8 @@ def apply(
         time_major=time_major,
         batch_rank=batch_rank,
     )
-    return _run(model, layout, Options(checkpoint_every, unroll, backend), call)
+    options = Options(checkpoint_every, unroll, backend, truncate_every)
+    return compiled(_run, model, layout, call, options=options)
 
 
 def step(
@@ -207,7 +209,7 @@ def step(
         batch_rank=batch_rank,
         has_time=False,
     )
-    return _run(model, layout, Options(backend=backend), call)
+    return compiled(_run, model, layout, call, options=Options(backend=backend))
 
 
 def last_output(
@@ -225,6 +227,7 @@ def last_output(
     unroll: int | None = None,
     batch_rank: int | None = None,
     backend: BackendName = None,
+    truncate_every: int | None = None,
 ) -> PyTree:
     """Runs `model`, and returns each row's output once it has read its whole sequence.
 
@@ -253,17 +256,28 @@ def last_output(
         time_major=time_major,
         batch_rank=batch_rank,
     )
-    return _run_to_end(model, layout, Options(checkpoint_every, unroll, backend), call)
+    options = Options(checkpoint_every, unroll, backend, truncate_every)
+    return compiled(_run_to_end, model, layout, call, options=options)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(model: Layer, layout: Layout, options: Options, call: Call) -> tuple[PyTree, PyTree]:
-    state, xs, ctx = begin(model, layout, call)
-    state, ys = run_layer(model, call.params, state, xs, ctx.replace(**vars(options)))
-    return state, layout.from_time_major(ys)
+def output_lengths(model: Layer, lengths: ArrayLike) -> Array:
+    """How many real steps each row of the output has, if those of the input have `lengths`.
+
+    They differ only if a layer changes the time axis. It packs its real steps from the start.
+
+    Examples:
+        >>> rnn.output_lengths(rnn.GRU(8), [5, 2]).tolist()
+        [5, 2]
+    """
+    check_is_layer(model, "model")
+    check_depth(model)
+    return jnp.asarray(model.output_lengths(as_lengths(lengths)))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run_to_end(model: Layer, layout: Layout, options: Options, call: Call) -> PyTree:
-    state, xs, ctx = begin(model, layout, call)
-    return end_layer(model, call.params, state, xs, ctx.replace(**vars(options))).y
+def _run(model: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> PyTree:
+    state, ys = ctx.run(model, params, state, xs)
+    return state, ctx._layout.from_time_major(ys)
+
+
+def _run_to_end(model: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> PyTree:
+    return ctx.last_output(model, params, state, xs).y

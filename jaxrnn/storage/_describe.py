@@ -11,8 +11,8 @@ from urllib.parse import quote
 import jax
 import numpy as np
 
-from jaxrnn._checks import describe
-from jaxrnn._labels import numbered
+from jaxrnn._core.checks import describe
+from jaxrnn._core.labels import numbered
 from jaxrnn.storage._names import FROM_JAX, LAYERS
 
 # Names in safetensors, and in NumPy.

@@ -1,26 +1,28 @@
 """What a file may name without the caller's help. Entries may be added, but never changed."""
 
+import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxrnn import activations, graph, stack
-from jaxrnn.graph.model import Graph
-from jaxrnn.layers import feedforward, parallel, recurrent, slstm, stochastic
+from jaxrnn import activations
+from jaxrnn.layers.base import Layer
 
-LAYERS: dict[str, type] = {
-    layer.__name__: layer
-    for layer in (
-        *(recurrent.LSTM, recurrent.GRU, recurrent.Elman),
-        *(parallel.MinGRU, parallel.MinLSTM, parallel.LRU, slstm.SLSTM),
-        *(feedforward.Dense, feedforward.Embedding, feedforward.LayerNorm),
-        *(stochastic.Dropout, stochastic.Zoneout),
-        *(stack.Stack, stack.Reverse, stack.Residual, stack.Bidirectional, Graph),
-        activations.Clipped,  # no layer, but described as one is
-        *(getattr(graph, name) for name in graph.__all__),
-    )
-}
+
+def _built_in(kind: Any) -> Iterator[Any]:
+    for subclass in kind.__subclasses__():
+        is_ours = subclass.__module__.startswith("jaxrnn.") and not subclass.__name__.startswith(
+            "_"
+        )
+        if is_ours and dataclasses.is_dataclass(subclass):
+            yield subclass
+        yield from _built_in(subclass)
+
+
+# The package imports all its layers before this. `Clipped` is no layer, but is described as one is.
+LAYERS: dict[str, type] = {kind.__name__: kind for kind in (*_built_in(Layer), activations.Clipped)}
 
 _FROM_NN = (
     *("celu", "elu", "gelu", "glu", "hard_sigmoid", "hard_swish", "hard_tanh", "leaky_relu"),

@@ -16,9 +16,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxrnn._checks import as_arrays
-from jaxrnn._types import PyTree
-from jaxrnn.layers.base import Layer, check_layer
+from jaxrnn._core.arrays import PyTree
+from jaxrnn._core.checks import as_arrays
+from jaxrnn.layers.base import Layer, check_is_layer
 from jaxrnn.layers.context import Context
 from jaxrnn.storage._describe import DTYPES, Describer, name_of
 from jaxrnn.storage._fit import check_fit
@@ -59,7 +59,7 @@ def save(path: str | os.PathLike[str], model: Layer, params: PyTree) -> None:
     if not isinstance(path, str | os.PathLike):
         raise ValueError(f"save takes (path, model, params), but path is a {type(path).__name__}")
     with _naming_file("save", path):
-        check_layer(model, "model")
+        check_is_layer(model, "model")
         params, describer = as_arrays(params, "params"), Describer()
         check_fit(model, params, Context())
         descriptions = describer.setting(model), describer.params(params)
@@ -185,7 +185,7 @@ def _rebuild(
 
     rebuilder = Rebuilder(tensors, custom)
     model, params = rebuilder.setting(descriptions[0]), rebuilder.params(descriptions[1])
-    check_layer(model, "its model")
+    check_is_layer(model, "its model")
     if rebuilder.unused:
         raise ValueError(f"its params have no place for the tensor {min(rebuilder.unused)!r}")
     check_fit(model, params, Context())

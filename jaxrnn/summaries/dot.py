@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import jax
 
-from jaxrnn._labels import named_inputs
-from jaxrnn._types import PyTree
+from jaxrnn._core.arrays import PyTree
+from jaxrnn._core.labels import named_inputs
 from jaxrnn.graph._wiring import split_source
 from jaxrnn.graph.model import Graph
-from jaxrnn.layers.base import Source, Wiring
+from jaxrnn.layers._wiring import Source, Wiring
 from jaxrnn.stack import Stack
-from jaxrnn.summaries.rows import Row, brief, each_shape, printable, shapes
+from jaxrnn.summaries.rows import Row, brief, each_shape, printable, shapes, wiring_of
 
 _PREAMBLE = """digraph model {
 graph [compound=true, fontname=Helvetica, fontsize=11, nodesep=0.3, ranksep=0.35];
@@ -33,7 +33,7 @@ class _Drawn(NamedTuple):
 def draw(rows: Sequence[Row], inputs: PyTree) -> str:
     drawing = _Drawing({row.path: row for row in rows})
     ports = {name: drawing.end(str(name), value) for name, value in named_inputs(inputs).items()}
-    model, wiring = rows[0], rows[0].layer._wiring()
+    model, wiring = rows[0], wiring_of(rows[0].layer)
 
     if wiring is not None and isinstance(model.layer, Stack | Graph):
         drawn = drawing.inside((), wiring, ports)
@@ -66,7 +66,7 @@ class _Drawing:
 
     def layer(self, path: tuple[str, ...]) -> _Drawn:
         row = self.rows[path]
-        title, wiring = "".join(path[-1:]), row.layer._wiring()
+        title, wiring = "".join(path[-1:]), wiring_of(row.layer)
         weights = f"{row.num_params:,} params" if row.num_params else ""
         weights = weights if row.shares is None else f"weights of {row.shares}"
         if wiring is None:

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrnn._checks import as_arrays, as_optimizer
-from jaxrnn._types import DType, PyTree, is_inexact
+from jaxrnn._core.arrays import DType, PyTree, is_inexact
+from jaxrnn._core.checks import as_arrays, as_optimizer
 from jaxrnn.layers import verbs
-from jaxrnn.layers._calls import run_layer
 from jaxrnn.layers._entry import begin, checked_call
-from jaxrnn.layers.base import Layer, Node
+from jaxrnn.layers._wiring import Node
+from jaxrnn.layers.base import Layer
 from jaxrnn.layers.context import Context
 from jaxrnn.summaries.report import Memory, Summary
 from jaxrnn.summaries.rows import Row, texts, walk
@@ -64,7 +64,9 @@ def summary(
     seen: dict[tuple[str, ...], tuple[PyTree, PyTree]] = {}
 
     def watch(layer: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> PyTree:
-        state, ys = layer.apply(params, state, xs, ctx)
+        state, ys = layer.apply(
+            params, state, xs, ctx if layer._holds_others else ctx.replace(_watch=None)
+        )
         seen[ctx._path] = _shapes((ctx._layout.from_time_major(ys), state))
         return state, ys
 
@@ -72,13 +74,13 @@ def summary(
         params = verbs.init(model, jax.random.key(0), xs, constants=constants, dtype=dtype, **axes)
         layout, call = checked_call(model, params, xs, constants=constants, **axes)
         state, xs, ctx = begin(model, layout, call)
-        run_layer(model, params, state, xs, ctx.replace(_watch=watch))
+        ctx.replace(_watch=watch).run(model, params, state, xs)
         return params
 
     params = jax.eval_shape(build_and_run, xs, constants)
     opt_state = None if optimizer is None else jax.eval_shape(optimizer.init, params)
     rows = [
-        Row(path, layer, texts(sources), *seen[path], _count(params, path), owner)
+        Row(path, layer, texts(sources), *seen.get(path, ((), ())), _count(params, path), owner)
         for path, (layer, sources, owner) in walk(Node(model))
     ]
     inference = training = None

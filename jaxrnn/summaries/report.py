@@ -2,13 +2,14 @@
 
 import dataclasses
 import html
-import unicodedata
 from collections.abc import Iterator
 
-from jaxrnn._labels import find_label
-from jaxrnn._types import PyTree
+from wcwidth import wcswidth
+
+from jaxrnn._core.arrays import PyTree
+from jaxrnn._core.labels import find_label
 from jaxrnn.summaries.dot import draw
-from jaxrnn.summaries.rows import Row, brief, printable, shapes
+from jaxrnn.summaries.rows import Row, brief, printable, shapes, wiring_of
 
 _HEADINGS = "Label", "Layer", "Sources", "Output", "State", "Params"
 
@@ -63,11 +64,11 @@ class Summary:
 
     def __repr__(self) -> str:
         lines = [_HEADINGS, *self._cells()]
-        widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+        widths = [max(map(wcswidth, column)) for column in zip(*lines, strict=True)]
         lines.insert(1, tuple("-" * width for width in widths))
 
         def padded(cells: tuple[str, ...]) -> str:
-            gaps = [" " * (width - _width(c)) for c, width in zip(cells, widths, strict=True)]
+            gaps = [" " * (width - wcswidth(c)) for c, width in zip(cells, widths, strict=True)]
             return "  ".join([*map(str.__add__, cells[:-1], gaps), gaps[-1] + cells[-1]]).rstrip()
 
         totals = self._totals()
@@ -99,7 +100,7 @@ class Summary:
     def _cells(self) -> list[tuple[str, ...]]:
         lines = []
         for row in self.rows[1:] or self.rows:
-            is_container = row.layer._wiring() is not None  # the rows inside it have the details
+            is_container = wiring_of(row.layer) is not None  # the rows inside it have the details
             count = f"({row.num_params:,})" if is_container else f"{row.num_params:,}"
             cells = (
                 "  " * (len(row.path) - 1) + "".join(row.path[-1:]),
@@ -132,9 +133,3 @@ def _size(num_bytes: int) -> str:
         if num_bytes >= size:
             return f"{num_bytes / size:,.1f} {unit}"
     return f"{num_bytes} B"
-
-
-def _width(text: str) -> int:
-    """In a terminal's columns."""
-    visible = (c for c in text if not unicodedata.combining(c))
-    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in visible)

@@ -6,9 +6,12 @@ from typing import Any
 
 import jax
 
-from jaxrnn._types import PyTree
-from jaxrnn.layers.base import Layer, Node, Source
-from jaxrnn.stack import Wrapper
+from jaxrnn._core.arrays import PyTree
+from jaxrnn.graph.model import Graph
+from jaxrnn.layers._running import children_of
+from jaxrnn.layers._wiring import Node, Source, Wiring
+from jaxrnn.layers.base import Layer, Wrapper
+from jaxrnn.stack import SideBySide, Stack
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +42,27 @@ class Row:
         return "/".join(self.path)
 
 
+def wiring_of(layer: Layer) -> Wiring | None:
+    """What each child reads. Of a user's container, only its children are known."""
+    if isinstance(layer, Wrapper):
+        return wiring_of(layer.layer)
+    if isinstance(layer, Graph):
+        return layer._wired
+    if not layer._holds_others:
+        return None
+    children = children_of(layer)
+    own, outer = [Source(label, label) for label in children], Source("input", None)
+    if isinstance(layer, Stack):
+        entries = zip(children.items(), [outer, *own], strict=False)
+        return Wiring({k: Node(inner, (source,)) for (k, inner), source in entries}, (own[-1],))
+    sources = (outer,) if isinstance(layer, SideBySide) else ()
+    return Wiring({label: Node(inner, sources) for label, inner in children.items()}, tuple(own))
+
+
 def walk(node: Node, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Node]]:
     """Each layer, and then those inside it."""
     yield path, node
-    wiring = node.layer._wiring()
+    wiring = wiring_of(node.layer)
     for label, inner in wiring.nodes.items() if wiring else ():
         yield from walk(inner, (*path, label))
 
@@ -58,8 +78,13 @@ def brief(value: Any) -> str:
     layer: Any = value
     declared = dataclasses.fields(layer) if hasattr(layer, "__dataclass_fields__") else ()
     fields = [field for field in declared if field.repr]
-    if value._wiring() is not None and not isinstance(value, Wrapper):
+    if isinstance(value, Stack | Graph | SideBySide):
         fields = [field for field in fields if field.kw_only]
+    elif not isinstance(value, Wrapper):
+        shown = list(children_of(value).values())
+        fields = [
+            field for field in fields if not any(getattr(value, field.name) is c for c in shown)
+        ]
     settings = [
         brief(setting) if field.default is dataclasses.MISSING else f"{field.name}={brief(setting)}"
         for field in fields

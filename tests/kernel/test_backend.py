@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from sharded import LENGTHS, around_shard_map, automatic, check, explicit, inside_shard_map, total
+from sharded import LENGTHS, total
 from steps import STEPS, comparable
 from support import (
     KEY,
@@ -27,8 +27,6 @@ from support import (
 import jaxrnn as rnn
 from benchmarks import own_cells
 from jaxrnn._loop.kernel import choice, machine
-
-needs_devices = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 
 
 def kernels_in(function, *arguments):
@@ -297,26 +295,6 @@ def test_unset_padding_does_not_alarm_debug_nans(monkeypatch):
     with jax.debug_nans(True):
         residuals = jax.jit(lambda *a: jax.vjp(ours, *a)[1]).lower(*arguments).compile()
     assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(residuals(*arguments)))
-
-
-@needs_devices
-def test_shard_map_gets_the_kernel_and_other_sharding_gets_xla():
-    model, xs = rnn.LSTM(8, peepholes=True), normal(5, 8, 3)
-
-    def loss(params, xs, lengths, reset):
-        options = {"lengths": lengths, "reset": reset, "checkpoint_every": 2}
-        return total(rnn.apply(model, params, xs, **options, backend="kernel"))
-
-    calls, call = [], choice.steps.backward
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(choice.steps, "backward", lambda *a: calls.append(1) or call(*a))
-        for way in automatic, explicit, around_shard_map, inside_shard_map:
-            calls.clear()
-            way(jax.grad, loss, (small_params(model, xs), xs, LENGTHS, normal(5, 8) > 1))
-            assert bool(calls) == ("shard_map" in way.__name__)
-    check(
-        (automatic, explicit, around_shard_map, inside_shard_map), loss, small_params(model, xs), xs
-    )
 
 
 def test_an_explicit_mesh_of_one_device(gru):

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrnn._core.arrays import Array, Shape, distribute_like, over_time
 from jaxrnn._loop.backend import Refusal
 from jaxrnn._loop.kernel import ffi, machine, products, sizing, walk
 from jaxrnn._loop.kernel.expressions import Axes, Buffer, Matrix, Outer, Pieces, Product, nodes_of
@@ -16,7 +17,6 @@ from jaxrnn._loop.kernel.rows import check_size
 from jaxrnn._loop.kernel.stages import Map, all_of, schedule
 from jaxrnn._loop.options import Settings
 from jaxrnn._loop.program import Slot, Values
-from jaxrnn._types import Array, Shape, distribute_like, over_time
 
 
 class Kernel:

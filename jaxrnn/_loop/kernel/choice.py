@@ -7,12 +7,12 @@ import sys
 import jax
 import jax.numpy as jnp
 
+from jaxrnn._core.arrays import zeros_of
 from jaxrnn._loop.backend import BackwardPass, Flow, ForwardPass, Refusal, Target
 from jaxrnn._loop.kernel import machine, sizing, steps
 from jaxrnn._loop.kernel.calls import Kernel
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.program import Values, bind, evaluate
-from jaxrnn._types import zeros_of
 
 TESTED_PLATFORMS = {("linux", "x86_64"), ("linux", "aarch64")}
 

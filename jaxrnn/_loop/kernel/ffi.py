@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrnn._core.arrays import Array, Shape
 from jaxrnn._loop.kernel import machine
 from jaxrnn._loop.kernel.code import (
     BYTE,
@@ -27,7 +28,6 @@ from jaxrnn._loop.kernel.code import (
     Value,
     Variable,
 )
-from jaxrnn._types import Array, Shape
 
 VERSION = 0, 3
 # The byte at which each field that is used here starts.

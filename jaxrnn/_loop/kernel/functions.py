@@ -30,7 +30,7 @@ def _fit(f: Callable[[float], float], low: float, high: float, degree: int) -> S
     return series.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: Value, coefficients: Sequence[Value | float]) -> Value:
     first, *others = coefficients
     return functools.reduce(lambda total, c: _fma(total, x, c), others, x.like(first))
 
@@ -106,7 +106,7 @@ def _scaled_erfc(u: float) -> float:
 def _erfc_of_size(size: Value) -> Value:
     x = size.at_most(10.0)
     # The square of the high bits is exact, so the rounding of x * x does not reach the exponential.
-    high = (x.cast("bitcast", INT) & -(2**12)).cast("bitcast", FLOAT)
+    high = _and_bits(x, -(2**12))
     gaussian = exp(-high * high) * exp((high - x) * (high + x))
     return (
         _polynomial((x - 2) / (x + 2), _fit(_scaled_erfc, -1.0, 2 / 3, 11)) / (x + 0.5) * gaussian
@@ -135,6 +135,10 @@ def _unless_tiny(x: Value, result: Value) -> Value:
 
 def _abs(x: Value) -> Value:
     return x.intrinsic("fabs")
+
+
+def _and_bits(x: Value, bits: int) -> Value:
+    return (x.cast("bitcast", INT) & bits).cast("bitcast", FLOAT)
 
 
 def _integer_pow(x: Value, exponent: int) -> Value:
@@ -180,6 +184,8 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "square": lambda x: x * x,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "integer_pow": _integer_pow,
+    "and_bits": _and_bits,
+    "polynomial": lambda x, *coefficients: _polynomial(x, coefficients[::-1]),
     "select_n": lambda which, otherwise, if_set: which.choose(if_set, otherwise),
 }
 

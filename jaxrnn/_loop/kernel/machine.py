@@ -5,7 +5,7 @@ import os
 import threading
 from typing import Any
 
-from jaxrnn._extras import require
+from jaxrnn._core.extras import require
 from jaxrnn._loop.kernel.code import Function, Machine
 
 LINE = 16  # floats in a cache line

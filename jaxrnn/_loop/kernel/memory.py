@@ -4,13 +4,13 @@ import collections
 import enum
 from typing import Any, NamedTuple
 
+from jaxrnn._core.arrays import Shape
 from jaxrnn._loop.kernel import ffi
 from jaxrnn._loop.kernel.code import BYTE, INDEX, INT, Machine, Pointer, Value
 from jaxrnn._loop.kernel.expressions import Buffer, Matrix, Outer, Product, Role, Source
 from jaxrnn._loop.kernel.machine import LINE
 from jaxrnn._loop.kernel.products import Panels
 from jaxrnn._loop.kernel.stages import Phase, Stages, all_of, touched_by
-from jaxrnn._types import Shape
 
 
 class Sizes(NamedTuple):

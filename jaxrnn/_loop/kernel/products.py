@@ -9,6 +9,7 @@ import itertools
 import math
 from typing import NamedTuple
 
+from jaxrnn._core.arrays import Array
 from jaxrnn._loop.kernel import ffi, machine
 from jaxrnn._loop.kernel.code import (
     FLOAT,
@@ -23,7 +24,6 @@ from jaxrnn._loop.kernel.code import (
     Variable,
 )
 from jaxrnn._loop.kernel.machine import LINE
-from jaxrnn._types import Array
 
 _BLOCK_BYTES = 2**17  # of a panel: what any level 2 cache keeps while the rows pass by
 _MAX_ROWS = 8  # each needs a register for its address

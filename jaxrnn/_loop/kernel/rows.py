@@ -15,12 +15,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jaxrnn._core.arrays import Flat, Shape, is_inexact
 from jaxrnn._loop.backend import Refusal
 from jaxrnn._loop.kernel import expressions as ex
 from jaxrnn._loop.kernel.expressions import Axes, Buffer, Joined, Piece, Pieces, Role
 from jaxrnn._loop.kernel.functions import ELEMENTWISE
 from jaxrnn._loop.program import Kind, Op, Slot, Values, append_ops, needed_ops
-from jaxrnn._types import Flat, Shape, is_inexact
 
 MAX_OPERATIONS = 5000  # each counted once for each piece; compiling takes about a second a thousand
 _SCALAR_DTYPES = {"bool", "float32", "float64"}  # NumPy casts to these as XLA does
@@ -168,6 +168,8 @@ class Rows:
         if axes is None:
             raise Refusal(f"it uses {op.name}")
         assert op.eqn is not None
+        if found := self._bit_operation(op, axes):
+            return found
         rule: Callable[..., list[Row]] | None = getattr(self, f"_on_{op.name}", None)
         if op.name in _IDENTITIES | _RESHAPES:
             rule = self._on_reshape
@@ -188,11 +190,24 @@ class Rows:
         except Refusal as refusal:
             raise Refusal(f"{refusal}, in {op.name}") from None
 
+    def _bit_operation(self, op: Op, axes: Axes) -> list[Row]:
+        """JAX's rules cut off a float's low bits. An int32 is held as the float with its bits."""
+        dtypes = {str(slot.type.dtype) for slot in (*op.inputs, *op.outputs)}
+        row = self.rows.get(op.inputs[0])
+        if row and op.name == "bitcast_convert_type" and dtypes == {"float32", "int32"}:
+            return [row]
+        if row and op.name == "and" and dtypes == {"int32"} and op.inputs[1] in self._scalars:
+            bits = int(self._scalars[op.inputs[1]])
+            return [Row(axes, ex.combine("and_bits", row.pieces, detail=bits))]
+        return []
+
     def _elementwise(self, op: Op, axes: Axes, params: Any) -> list[Row]:
         if op.name not in ("and", "or", "xor", "not", "select_n"):
             for slot in op.inputs:
                 _check_type(slot, allow_bool=False)
-        if params.get("accuracy") is not None or (op.name == "select_n" and len(op.inputs) != 3):
+        if isinstance(params.get("accuracy"), lax.Tolerance) or (
+            op.name == "select_n" and len(op.inputs) != 3
+        ):
             raise Refusal("it asks for a rare option")
         width = _width(op.outputs[0].type.shape, axes)
         operands = [ex.spread(self.pieces(slot, axes), width) for slot in op.inputs]

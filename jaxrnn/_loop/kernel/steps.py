@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrnn._core.arrays import Array, Flat, Shape
 from jaxrnn._loop.backend import BackwardPass, Cotangents, Flow, ForwardPass, Progress, Refusal
 from jaxrnn._loop.kernel import expressions as ex
 from jaxrnn._loop.kernel.calls import Kernel
@@ -14,7 +15,6 @@ from jaxrnn._loop.kernel.rows import Row, Rows
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.program import Kind, Slot, Values, among, bind, bytes_computed, evaluate, pick
 from jaxrnn._loop.tiles import even_size
-from jaxrnn._types import Array, Flat, Shape
 
 _XLA_TILE_BYTES = 2**22
 _MAX_PREPARED = 2  # times the size of what the loop holds for each step in any case

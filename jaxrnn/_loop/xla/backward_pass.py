@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.tree_util import Partial
 
+from jaxrnn._core.arrays import Array, zeros_of
 from jaxrnn._loop.backend import BackwardPass, Cotangents, Flow, Target
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.program import (
@@ -28,7 +29,6 @@ from jaxrnn._loop.sites import Site, replace_sites
 from jaxrnn._loop.tiles import Index, Tile, blank_buffers, read, write
 from jaxrnn._loop.xla import products, strategy
 from jaxrnn._loop.xla.steps import Walk
-from jaxrnn._types import Array, zeros_of
 
 
 class _Running(NamedTuple):

@@ -5,6 +5,7 @@ import operator
 
 import jax
 
+from jaxrnn._core.arrays import Array, over_time, zeros_of
 from jaxrnn._loop.backend import ForwardPass, Progress, Target
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.program import Kind, Op, Slot, Values, bind, evaluate
@@ -12,7 +13,6 @@ from jaxrnn._loop.sites import Site, replace_sites
 from jaxrnn._loop.tiles import Tile, blank_buffers, write
 from jaxrnn._loop.xla import products, strategy
 from jaxrnn._loop.xla.steps import Walk
-from jaxrnn._types import Array, over_time, zeros_of
 
 
 def forward(loop: Loop, target: Target, ys: tuple[int, ...], record: bool) -> ForwardPass:

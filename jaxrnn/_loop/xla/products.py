@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
+from jaxrnn._core.arrays import Array
 from jaxrnn._loop.backend import Target
 from jaxrnn._loop.program import Values
 from jaxrnn._loop.sites import Site, Term
 from jaxrnn._loop.xla import strategy
-from jaxrnn._types import Array
 
 
 def joined(terms: Sequence[Term], weights: Values) -> Callable[..., Array]:

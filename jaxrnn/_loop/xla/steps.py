@@ -7,10 +7,10 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrnn._core.arrays import Array
 from jaxrnn._loop.program import Slot, Values
 from jaxrnn._loop.tiles import Carry, Index, Tile, Tiling, read
 from jaxrnn._loop.xla import strategy
-from jaxrnn._types import Array
 
 
 @dataclasses.dataclass(frozen=True)

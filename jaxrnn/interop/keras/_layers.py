@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._types import Shape
+from jaxrnn._core.arrays import Shape
 from jaxrnn.activations import Activation, written_out
 from jaxrnn.interop._assemble import Converted, both_ways, cell_params, in_a_row, labelled, trained
 from jaxrnn.interop._sources import remind

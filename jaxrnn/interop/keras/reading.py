@@ -11,8 +11,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._extras import require
-from jaxrnn._types import PyTree
+from jaxrnn._core.arrays import PyTree
+from jaxrnn._core.extras import require
 from jaxrnn.interop._assemble import finished
 from jaxrnn.interop._sources import is_path, naming_file
 from jaxrnn.interop.keras._layers import Converter

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrnn._extras import require
+from jaxrnn._core.extras import require
 
 _OPSET, _IR_VERSION = 17, 8  # the first with LayerNormalization, so that old runtimes will do
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrnn._extras import require
+from jaxrnn._core.extras import require
 from jaxrnn.activations import Activation, Clipped, parse, written_out
 from jaxrnn.interop._assemble import Converted, cell_params, trained
 from jaxrnn.interop.onnx._operators import FUNCTIONS, OPERATORS

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrnn._extras import require
+from jaxrnn._core.extras import require
 
 # Operators whose result holds only elements of their first input.
 LAYOUT = "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Dropout"

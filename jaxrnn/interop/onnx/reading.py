@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrnn._extras import require
-from jaxrnn._labels import numbered
-from jaxrnn._types import PyTree
+from jaxrnn._core.arrays import PyTree
+from jaxrnn._core.extras import require
+from jaxrnn._core.labels import numbered
 from jaxrnn.interop._assemble import Converted, both_ways, finished, in_a_row
 from jaxrnn.interop._sources import is_path, naming_file, pick, remind
 from jaxrnn.interop.onnx._networks import Stage, find_networks

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from jaxrnn import graph
-from jaxrnn._arithmetic import LAYER_NORM_EPSILON
-from jaxrnn._extras import require
-from jaxrnn._types import PyTree
+from jaxrnn._core.arithmetic import LAYER_NORM_EPSILON
+from jaxrnn._core.arrays import PyTree
+from jaxrnn._core.extras import require
 from jaxrnn.interop._places import Classic, state_sizes
 from jaxrnn.interop._program import Program, Step, Value, dense_activation
 from jaxrnn.interop.onnx._builder import Builder

@@ -13,9 +13,9 @@ from torch.nn import functional
 from torch.nn.utils import rnn as packing
 
 from jaxrnn import graph
-from jaxrnn._arithmetic import LAYER_NORM_EPSILON
-from jaxrnn._checks import check_shape, describe
-from jaxrnn._layout import as_lengths, check_length_range
+from jaxrnn._core.arithmetic import LAYER_NORM_EPSILON
+from jaxrnn._core.checks import check_shape, describe
+from jaxrnn._core.layout import as_lengths, check_length_range
 from jaxrnn.interop._assemble import to_numpy, two_biases
 from jaxrnn.interop._places import Classic, is_uniform, state_sizes
 from jaxrnn.interop._program import Program, Step, dense_activation, require_settings

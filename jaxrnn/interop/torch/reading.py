@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from jaxrnn._checks import check_rate, describe
-from jaxrnn._extras import require
-from jaxrnn._types import PyTree
+from jaxrnn._core.arrays import PyTree
+from jaxrnn._core.checks import check_rate, describe
+from jaxrnn._core.extras import require
 from jaxrnn.interop._assemble import (
     Converted,
     both_ways,

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from jaxrnn._extras import require
-from jaxrnn._types import PyTree
+from jaxrnn._core.arrays import PyTree
+from jaxrnn._core.extras import require
 from jaxrnn.interop._program import Program
 from jaxrnn.layers.base import Layer
 

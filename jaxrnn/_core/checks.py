@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxrnn._types import Array, PyTree, Shape, is_inexact
+from jaxrnn._core.arrays import Array, PyTree, Shape, is_inexact
 
 
 def as_array(value: Any, name: str) -> Any:
@@ -126,12 +126,12 @@ def check_shape(array: Any, expected: Shape, name: str, meaning: str = "") -> No
         raise ValueError(f"{name} must have shape {wanted}, but has shape {array.shape}")
 
 
-def check_batch_axes(tree: PyTree, batch_shape: Shape, name: str) -> None:
+def check_batch_axes(tree: PyTree, batch_shape: Shape, name: str, hint: str = "") -> None:
     for path, leaf in jax.tree.leaves_with_path(tree):
         if jnp.shape(leaf)[: len(batch_shape)] != batch_shape:
             raise ValueError(
                 f"{name_at(name, path)} must start with the batch axes {batch_shape}, "
-                f"but has shape {jnp.shape(leaf)}"
+                f"but has shape {jnp.shape(leaf)}{hint and '. '}{hint}"
             )
 
 

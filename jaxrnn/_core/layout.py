@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._checks import as_array, check_count, is_traced, name_at
-from jaxrnn._types import Array, PyTree, Shape, is_inexact
+from jaxrnn._core.arrays import Array, PyTree, Shape, is_inexact
+from jaxrnn._core.checks import as_array, check_count, check_flag, is_traced, name_at
 
 HOW_BATCH_AXES_ARE_FOUND = (
     "To fix those, give batch_rank, or check the shape of lengths, mask and reset: without any, "
@@ -113,9 +113,13 @@ def check_length_range(lengths: Any, num_steps: int) -> None:
         )
 
 
-def infer_batch_rank(tree: PyTree, *, has_time: bool, feature_rank: int | None = None) -> int:
-    """The input of lowest rank has one feature axis, or `feature_rank`; integers have none."""
-    leaves = jax.tree.leaves(tree)
+def _batch_rank(example: PyTree, marks: Marks, has_time: bool, feature_rank: int | None) -> int:
+    """By the marks. Or the input of lowest rank has one feature axis, or none if it is integers."""
+    if marks.lengths is not None:
+        return marks.lengths.ndim
+    if (flags := marks.reset if marks.mask is None else marks.mask) is not None:
+        return max(flags.ndim - has_time, 0)
+    leaves = jax.tree.leaves(example)
 
     def num_features(leaf: Any) -> int:
         if feature_rank is not None and (len(leaves) == 1 or is_inexact(leaf)):
@@ -125,23 +129,27 @@ def infer_batch_rank(tree: PyTree, *, has_time: bool, feature_rank: int | None =
     return max(min((x.ndim - has_time - num_features(x) for x in leaves), default=0), 0)
 
 
-def marked_batch_rank(marks: Marks, *, has_time: bool) -> int | None:
-    """The number of batch axes that the marks fix, if there are any."""
-    if marks.lengths is not None:
-        return marks.lengths.ndim
-    flags = marks.reset if marks.mask is None else marks.mask
-    return None if flags is None else max(flags.ndim - has_time, 0)
-
-
 def find_layout(
     xs: PyTree,
     marks: Marks,
-    batch_rank: int,
-    time_axis: int | None,
+    batch_rank: int | None = None,
+    *,
+    time_major: bool = True,
+    has_time: bool = True,
+    feature_rank: int | None = None,
+    example: PyTree = None,
     num_steps: int | None = None,
     name: str = "xs",
 ) -> Layout:
-    """Reads the layout off the first argument that shows it, and holds the others to it."""
+    """Rule 1. It reads the layout off the first argument that shows it, and holds the others to it.
+
+    If nothing else fixes the batch axes, they are those of `example`, which is `xs` by default.
+    """
+    check_flag(time_major, "time_major")
+    check_count(batch_rank, "batch_rank", minimum=0, optional=True)
+    if batch_rank is None:
+        batch_rank = _batch_rank(xs if example is None else example, marks, has_time, feature_rank)
+    time_axis = (0 if time_major else batch_rank) if has_time else None
     check_count(num_steps, "num_steps", minimum=0, optional=True)
     root = "x" if time_axis is None else name
     inputs = [(name_at(root, path), x) for path, x in jax.tree.leaves_with_path(xs)]

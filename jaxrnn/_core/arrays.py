@@ -66,6 +66,11 @@ def result_types(function: Callable[[], PyTree]) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr.out_avals)
 
 
+def types_of(tree: PyTree) -> Any:
+    """The structure and the leaves' types, in a form that can be hashed."""
+    return jax.tree.structure(tree), tuple(map(jax.typeof, jax.tree.leaves(tree)))
+
+
 def over_time(array_type: ArrayType, num_steps: int) -> ArrayType:
     return unmapped_aval(num_steps, 0, array_type)
 

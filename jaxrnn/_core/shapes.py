@@ -5,8 +5,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxrnn._checks import as_array, check_shape
-from jaxrnn._types import Array, promoted_dtype
+from jaxrnn._core.arrays import Array, promoted_dtype
+from jaxrnn._core.checks import as_array, check_shape
 
 
 def checked_arrays(**arguments: tuple[Any, str]) -> list[Array]:

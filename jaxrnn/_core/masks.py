@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrnn._checks import is_key
-from jaxrnn._types import Array, PyTree, blank_step, distribute_like
+from jaxrnn._core.arrays import Array, PyTree, blank_step, distribute_like
+from jaxrnn._core.checks import is_key
 
 
 def choose(flags: Array, if_set: PyTree, otherwise: PyTree) -> PyTree:
@@ -71,6 +71,12 @@ def postpone_resets(reset: Array, mask: Array) -> tuple[Array, Array]:
 
     is_due, moved = lax.scan(look_ahead, blank_step(mask & reset), (mask, reset))
     return moved, is_due
+
+
+def real_steps_first(xs: PyTree, mask: Array) -> tuple[PyTree, Array]:
+    """Moves each row's real steps to its start, in order. Returns the new mask too."""
+    order = jnp.argsort(~mask, axis=0, stable=True)
+    return jax.tree.map(lambda x: jnp.take_along_axis(x, _against(order, x), axis=0), (xs, mask))
 
 
 def at_last_real_step(ys: PyTree, mask: Array | None) -> PyTree:

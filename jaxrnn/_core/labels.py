@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-from jaxrnn._types import PyTree
+from jaxrnn._core.arrays import PyTree
 
 
 def named_inputs(xs: PyTree) -> dict[str, PyTree]:

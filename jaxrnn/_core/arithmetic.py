@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._types import Array, DType, at_least_float32
+from jaxrnn._core.arrays import Array, DType, at_least_float32
 
 LAYER_NORM_EPSILON = 1e-5
 
@@ -22,8 +22,14 @@ def add_bias(z: Array, b: Array | None) -> Array:
     return z if b is None else z + per_feature(b, z)
 
 
-def normalize(x: Array, gain: Array) -> Array:
-    """`(x - mean) / sqrt(variance + 1e-5) * gain`, over the last axis."""
+def normalize(x: Array, gain: Array, in_loop: bool = False) -> Array:
+    """`(x - mean) / sqrt(variance + 1e-5) * gain`, over the last axis.
+
+    With no variance its slope is 316, which a loop would raise to the power of T. So in a loop, a
+    constant `x` passes no gradient.
+    """
     centred = x - x.mean(axis=-1, keepdims=True)
     variance = jnp.square(centred).mean(axis=-1, keepdims=True)
+    if in_loop:
+        centred = jnp.where(variance == 0, lax.stop_gradient(centred), centred)
     return centred * lax.rsqrt(variance + LAYER_NORM_EPSILON) * per_feature(gain, x)

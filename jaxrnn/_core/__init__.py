@@ -1,0 +1,1 @@
+"""What every other part uses: checks of arguments, axes, masks and types."""

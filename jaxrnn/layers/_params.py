@@ -1,0 +1,112 @@
+"""Params that a layer declares once, for `init` and for errors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxrnn._core.arrays import Array, DType, PyTree, Shape, at_least_float32, promoted_dtype
+from jaxrnn._core.checks import check_shape, describe
+from jaxrnn._core.layout import HOW_BATCH_AXES_ARE_FOUND
+
+if TYPE_CHECKING:
+    from jaxrnn.layers.base import Layer
+    from jaxrnn.layers.context import Context
+
+Params: TypeAlias = dict[str, Array]
+Initializer: TypeAlias = Callable[[Array, Shape, DType], Array]
+
+glorot: Initializer = jax.nn.initializers.glorot_uniform()
+zeros: Initializer = jax.nn.initializers.zeros
+ones: Initializer = jax.nn.initializers.ones
+
+
+class Param(NamedTuple):
+    """One entry of `Layer.declare_params`.
+
+    Attributes:
+        shape: its shape.
+        initializer: a function `(key, shape, dtype)`, such as those of `jax.nn.initializers`.
+    """
+
+    shape: Shape
+    initializer: Initializer
+
+
+def orthogonal_blocks(num_blocks: int) -> Initializer:
+    def initialize(key: Array, shape: Shape, dtype: DType) -> Array:
+        blocks = jax.random.orthogonal(key, shape[0], (num_blocks,), dtype, shape[1] // num_blocks)
+        return jnp.concatenate(list(blocks), axis=1)
+
+    return initialize
+
+
+def block_bias(*values: float) -> Initializer:
+    return lambda key, shape, dtype: jnp.repeat(jnp.array(values, dtype), shape[0] // len(values))
+
+
+def count_inputs(layer: Layer, x: PyTree, ctx: Context) -> int:
+    """The length of the input's last axis, or 1 if it has no feature axis."""
+    if layer.input_rank() == 0:
+        return 1
+    if not hasattr(x, "shape"):
+        raise ValueError(f"{ctx.name_of(layer)} takes one array, but got {describe(x)}")
+    if x.ndim <= len(ctx.batch_shape) or jnp.iscomplexobj(x):
+        hint = "" if jnp.iscomplexobj(x) else ". For one feature, add an axis: xs[..., None]"
+        raise ValueError(
+            f"{ctx.name_of(layer)} needs real features after batch axes {ctx.batch_shape}, "
+            f"but {input_shape(x, ctx)} and dtype {x.dtype}{hint}"
+        )
+    return x.shape[-1]
+
+
+def check_params(layer: Layer, params: Any, x: PyTree, ctx: Context, labels: list[str]) -> int:
+    """Returns the input width that the params are for. `x` may be None, and `labels` absent."""
+    names, root = list(layer.declare_params(1)), ctx._name("params")
+    num_inputs = count_inputs(layer, x, ctx) if names and x is not None else None
+    if not (isinstance(params, Mapping) and set(names) <= set(params) <= {*names, *labels}):
+        raise ValueError(
+            f"{root} must be a dict with keys {names + labels} for {ctx.name_of(layer)}, "
+            f"but is {describe(params)}"
+        )
+    for name in names:
+        if not hasattr(given := params[name], "shape"):
+            raise ValueError(f"{root}[{name!r}] must be an array, but is {describe(given)}")
+
+    def fits(name: str, width: int) -> bool:
+        return params[name].shape == tuple(layer.declare_params(width)[name].shape)
+
+    # Params that are right for another input width put the blame on the input.
+    first = params[names[0]].shape if names else ()
+    widths = [n for n in (num_inputs, *first[:1], 1) if n is not None]
+    width = next((n for n in widths if names and fits(names[0], n)), widths[0])
+    for name, (shape, _) in layer.declare_params(width).items():
+        check_shape(params[name], tuple(shape), f"{root}[{name!r}] of {ctx.name_of(layer)}")
+    if num_inputs not in (None, width):
+        raise ValueError(
+            f"{root}[{names[0]!r}] expects {width} input features, but {input_shape(x, ctx)}"
+        )
+    return width
+
+
+def input_shape(x: Array, ctx: Context) -> str:
+    return f"{'x' if ctx._layout.time_axis is None else 'xs'} has shape {ctx.shape_of(x.shape)}"
+
+
+def product_dtype(params: Params, x: Array) -> DType:
+    """The dtype of a layer's products and output: that of its input and matrices, promoted."""
+    return promoted_dtype(x, *(w for w in params.values() if w.ndim == 2))
+
+
+def zero_state(cell: Layer, params: Params, x: Array, ctx: Context, size: int) -> Array:
+    """`[*batch, size]`, for a cell that takes one feature axis."""
+    cell.check_params(params, x, ctx)
+    if x.ndim > len(ctx.batch_shape) + 1:
+        raise ValueError(
+            f"{ctx.name_of(cell)} takes one feature axis, but {input_shape(x, ctx)} and the "
+            f"batch axes are {ctx.batch_shape}. {HOW_BATCH_AXES_ARE_FOUND}"
+        )
+    return jnp.zeros_like(x, at_least_float32(product_dtype(params, x)), (*x.shape[:-1], size))

@@ -1,0 +1,110 @@
+"""`check_layer` passes every built-in layer, and names the rule that a faulty one breaks."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import MODELS, WIDTH, each, normal
+
+import jaxrnn as rnn
+from jaxrnn import graph
+from jaxrnn.storage._names import LAYERS
+
+XS = normal(6, 3, WIDTH)
+IDS = np.arange(18).reshape(6, 3, 1) % WIDTH
+NODES = rnn.Graph(
+    {
+        "parts": (graph.Split([1, 2]), "x"),
+        "square": (graph.Reshape((1, 2)), "parts[1]"),
+        "turned": (graph.Transpose((1, 0)), "square"),
+        "sum": (graph.Function(jnp.sum), "turned"),
+        "picked": (graph.Gather(), "x", "ids"),
+        "put": (graph.Scatter(), "x", "ids", "picked"),
+        "chosen": (graph.Select(), "ids", "put", "x"),
+        "added": (graph.Add(), "chosen", "sum"),
+        "either": (graph.Conditional(rnn.GRU(WIDTH), graph.Identity()), "ids", "added"),
+    },
+    output="either",
+)
+CASES = {name: (model, XS) for name, model in MODELS.items()} | {
+    "nodes": (NODES, {"x": XS, "ids": IDS}),
+    "embedding": (rnn.Wrapper(rnn.Embedding(WIDTH, 2)), IDS[..., 0]),
+}
+
+
+@pytest.mark.slow
+@each("case", CASES)
+def test_the_built_in_layers(case):
+    rnn.testing.check_layer(*case)
+
+
+def test_every_built_in_layer_is_among_those():
+    described = repr(CASES)
+    assert [name for name in LAYERS if f"{name}(" not in described] == ["Clipped"]
+
+
+class Normalised(rnn.Elman):
+    def step(self, params, h, x, ctx):
+        return super().step(params, h, x / jnp.linalg.norm(x, axis=-1, keepdims=True), ctx)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stateless(rnn.Layer):
+    function: object
+
+    def apply(self, params, state, xs, ctx):
+        return state, self.function(xs)
+
+
+class Summing(rnn.Layer):
+    """Loops by hand, and passes on only some of the context."""
+
+    fields = ()
+
+    def initial_state(self, params, x, ctx):
+        return jnp.ones_like(x)
+
+    def apply(self, params, state, xs, ctx):
+        options = {name: getattr(ctx, name) for name in self.fields}
+        if "reset" in options:
+            options["reset_state"] = jnp.ones_like(state)
+        return rnn.time_loop(lambda h, x: (h / 2 + x,) * 2, state, xs, **options)
+
+
+def summing(*fields):
+    return type("Summing", (Summing,), {"fields": fields})()
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (
+            Normalised(2),
+            "Normalised breaks rule 2, a masked step affects no gradient.*finite on zeros",
+        ),
+        (
+            Stateless(lambda xs: xs + jnp.pad(xs, [(1, 0), (0, 0), (0, 0)])[:-1]),
+            "rule 6.*last inputs",
+        ),
+        (Stateless(lambda xs: xs - xs.mean(axis=1, keepdims=True)), "rule 1, rows are independent"),
+        (Stateless(lambda xs: xs if xs.sum() > 0 else -xs), "it must run"),
+        (summing(), "rule 2, a masked step is as if it were not there.*ctx.loop"),
+        (summing("mask"), "rule 4"),
+        (summing("mask", "reset"), "the caller's options"),
+    ],
+)
+def test_a_faulty_layer(layer, message):
+    with pytest.raises(AssertionError, match=message):
+        rnn.testing.check_layer(layer, XS)
+
+
+def test_constants_and_no_batch_axis():
+    class Shifted(rnn.Wrapper):
+        def apply(self, params, state, xs, ctx):
+            return super().apply(params, state, xs + ctx.constants, ctx)
+
+    rnn.testing.check_layer(Shifted(rnn.Elman(2)), XS[:, 0], constants=jax.numpy.float32(1))
+    with pytest.raises(ValueError, match="at least 4 steps"):
+        rnn.testing.check_layer(rnn.Elman(2), XS[:3])

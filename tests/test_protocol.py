@@ -1,0 +1,380 @@
+"""Wrappers and containers that users write get all that the built-in ones do."""
+
+import dataclasses
+import pathlib
+import pickle
+import re
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import KEY, assert_close, assert_zero, normal, random_params, with_gradient
+
+import jaxrnn as rnn
+from jaxrnn.layers.base import MAX_DEPTH
+
+XS, LENGTHS, BOTH_WAYS = normal(6, 3, 4), np.array([6, 2, 4]), rnn.Bidirectional(rnn.GRU(4))
+frozen = dataclasses.dataclass(frozen=True)
+
+
+class Passing(rnn.Wrapper):
+    def apply(self, params, state, xs, ctx):
+        return ctx.run(self.layer, params, state, xs)
+
+
+@frozen
+class Pair(rnn.Layer):
+    first: rnn.Layer
+    second: rnn.Layer
+
+    def children(self):
+        return {"first": self.first, "second": self.second}
+
+    def apply(self, params, state, xs, ctx):
+        first, xs = ctx.run(self.first, params["first"], state["first"], xs, "first")
+        second, ys = ctx.run(self.second, params["second"], state["second"], xs, "second")
+        return {"first": first, "second": second}, ys
+
+
+class Total(rnn.Layer):
+    def apply(self, params, state, xs, ctx):
+        return state, jnp.broadcast_to(xs.sum(axis=0), xs.shape)
+
+
+def same_as_stack(first, second):
+    return Pair(first, second), rnn.Stack({"first": first, "second": second})
+
+
+@pytest.mark.parametrize(
+    ("model", "twin"),
+    [
+        (rnn.Wrapper(BOTH_WAYS), BOTH_WAYS),
+        (Passing(BOTH_WAYS), BOTH_WAYS),
+        (rnn.Residual(Passing(rnn.Reverse(rnn.GRU(4)))), rnn.Residual(rnn.Reverse(rnn.GRU(4)))),
+        same_as_stack(BOTH_WAYS, rnn.Dense(2, activation="tanh")),
+        same_as_stack(BOTH_WAYS, rnn.LSTM(2)),
+    ],
+)
+def test_last_output_follows_the_layer_whose_output_is_passed_on(model, twin):
+    params = random_params(model, XS)
+    assert_close(*(rnn.last_output(m, params, XS, lengths=LENGTHS) for m in (model, twin)))
+
+
+def test_last_output_names_the_method_to_define_where_it_cannot_know():
+    class Doubled(rnn.Wrapper):
+        def apply(self, params, state, xs, ctx):
+            state, ys = super().apply(params, state, xs, ctx)
+            return state, 2 * ys
+
+    class Checkpointed(rnn.Wrapper):
+        def apply(self, params, state, xs, ctx):
+            return jax.checkpoint(lambda *a: ctx.run(self.layer, *a))(params, state, xs)
+
+    class Told(Doubled):
+        def last_output(self, params, state, xs, ctx):
+            y, at_start = ctx.last_output(self.layer, params, state, xs)
+            return rnn.Ending(2 * y, at_start)
+
+    params = random_params(BOTH_WAYS, XS)
+    for kind in Doubled, Checkpointed:
+        with pytest.raises(ValueError, match=f"{kind.__name__} ends.*define its last_output"):
+            rnn.last_output(kind(BOTH_WAYS), params, XS)
+    assert_close(
+        rnn.last_output(Told(BOTH_WAYS), params, XS), 2 * rnn.last_output(BOTH_WAYS, params, XS)
+    )
+    then_forward = rnn.Stack([BOTH_WAYS, rnn.GRU(2), rnn.Dense(2)])
+    params = random_params(then_forward, XS)
+    with jax.checking_leaks():
+        found = rnn.last_output(Doubled(then_forward), params, XS)
+        assert_close(found, 2 * rnn.apply(Checkpointed(then_forward), params, XS)[1][-1])
+
+
+def test_a_wrapper_that_calls_apply_itself_still_runs_and_is_warned_of_last_output():
+    @frozen
+    class Plain(rnn.Layer):
+        layer: rnn.Layer
+
+        def init(self, *arguments):
+            return self.layer.init(*arguments)
+
+        def initial_state(self, *arguments):
+            return self.layer.initial_state(*arguments)
+
+        def apply(self, *arguments):
+            return self.layer.apply(*arguments)
+
+    stack = rnn.Stack([BOTH_WAYS, rnn.Dense(2)])
+    params, options = random_params(stack, XS), {"lengths": LENGTHS}
+    assert_close(*(rnn.apply(m, params, XS, **options) for m in (Plain(stack), stack)))
+    with warnings.catch_warnings(action="error"):
+        assert_close(*(rnn.last_output(m, params, XS, **options) for m in (Plain(stack), stack)))
+    with pytest.warns(UserWarning, match="return what ctx.run gives"):
+        rnn.last_output(Plain(BOTH_WAYS), params["0"], XS)
+
+
+def test_padding_adds_nothing_between_a_containers_layers():
+    model = Pair(rnn.Dense(2), Total())
+    params = random_params(model, XS)
+    ys = rnn.apply(model, params, XS, lengths=LENGTHS)[1]
+    assert_close(
+        ys[0, 1], (XS[:2, 1] @ params["first"]["w"]).sum(axis=0) + 2 * params["first"]["b"]
+    )
+
+
+def test_a_layers_own_loop_restarts_from_its_initial_state():
+    class Count(rnn.Layer):
+        def initial_state(self, params, x, ctx):
+            return jnp.full(ctx.batch_shape, 100.0)
+
+        def apply(self, params, state, xs, ctx):
+            return ctx.loop(lambda n, _: (n + 1, n + 1), state, xs)
+
+    xs, reset = np.ones((4, 1)), [0, 0, 1, 0]
+    assert rnn.apply(Count(), {}, xs, reset=reset)[1].tolist() == [101, 102, 101, 102]
+    assert rnn.apply(rnn.Reverse(Count()), {}, xs, reset=reset)[1].tolist() == [102, 101, 102, 101]
+    assert rnn.apply(Count(), {}, xs, reset=reset, reset_state=7.0)[1].tolist() == [8, 9, 8, 9]
+
+
+def test_a_container_starts_and_is_seen_into_as_a_stack_is(tmp_path):
+    model, twin = same_as_stack(rnn.Reverse(rnn.Stack([rnn.Dense(3), rnn.LSTM(3)])), BOTH_WAYS)
+    params = rnn.init(model, KEY, XS)
+    assert_close(params, rnn.init(twin, KEY, XS))
+    for tool in rnn.analysis.trace, rnn.analysis.gradient_flow:
+        assert_close(*(tool(m, params, XS, lengths=LENGTHS) for m in (model, twin)))
+    assert list(rnn.analysis.trace(model, params, XS)) == [
+        "first/0",
+        "first/1",
+        "second/forward",
+        "second/backward",
+    ]
+    rows = [
+        [(r.label, r.output, r.num_params) for r in rnn.summary(m, XS).rows] for m in (model, twin)
+    ]
+    assert rows[0] == rows[1]
+    assert "forward" in rnn.summary(model, XS).to_dot()
+    rnn.save(tmp_path / "pair", model, params)
+    assert rnn.load(tmp_path / "pair", custom={"Pair": Pair})[0] == model
+    with pytest.raises(ValueError, match=r"params\['second'\]\['forward'\] must be"):
+        rnn.save(tmp_path / "pair", model, params | {"second": {}})
+
+
+def test_a_container_that_hides_its_children_is_told_what_to_define():
+    class Forgetful(Pair):
+        def children(self):
+            return super().children() | {"third": rnn.Dense(1)}
+
+    with pytest.raises(ValueError, match=r"children \['third'\].*must define init"):
+        rnn.init(Forgetful(rnn.Dense(1), rnn.Dense(1)), KEY, XS)
+
+
+def test_a_field_may_be_called_children():
+    @frozen
+    class Family(rnn.Layer):
+        children: tuple
+        scale: float
+
+        def apply(self, params, state, xs, ctx):
+            return state, self.scale * len(self.children) * xs
+
+    assert_close(rnn.apply(rnn.Stack([Family((1, 2), 0.5)]), {}, XS)[1], XS)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [Passing, lambda e: Pair(rnn.graph.Identity(), e), lambda e: rnn.Reverse(Pair(e, rnn.GRU(2)))],
+)
+def test_token_ids_are_checked_wherever_the_embedding_is(wrap):
+    model, ids = wrap(rnn.Embedding(9, 2)), np.array([[1, 2], [3, 9]])
+    params = rnn.init(model, KEY, ids)
+    assert np.isfinite(rnn.apply(model, params, ids, lengths=[2, 1])[1]).all()
+    for function in rnn.apply, rnn.last_output, rnn.analysis.gradient_flow:
+        with pytest.raises(ValueError, match="ids from 0 to 8, but xs holds 9"):
+            function(model, params, ids, lengths=[1, 2])
+    with pytest.raises(ValueError, match="holds 9"):
+        jax.jit(lambda params: rnn.apply(model, params, ids))(params)
+
+
+def test_ids_that_a_layer_changes_or_skips_are_not_held_against_the_caller():
+    class Hashed(rnn.Wrapper):
+        def apply(self, params, state, xs, ctx):
+            return super().apply(params, state, xs % 9, ctx)
+
+    small, large, ids = rnn.Embedding(9, 2), rnn.Embedding(99, 2), np.array([[1, 50]])
+    for model in Hashed(small), rnn.graph.Conditional(small, large, constant="small"):
+        options = {"constants": {"small": False}}
+        assert np.isfinite(
+            rnn.apply(model, rnn.init(model, KEY, ids, **options), ids, **options)[1]
+        ).all()
+
+
+def test_zoneout_does_not_skip_a_cells_own_apply():
+    class Negated(rnn.GRU):
+        def apply(self, params, state, xs, ctx):
+            return super().apply(params, state, -xs, ctx)
+
+    with pytest.raises(ValueError, match="Negated, which has an apply of its own"):
+        rnn.apply(rnn.Zoneout(Negated(2), 0.0), random_params(rnn.GRU(2), XS), XS)
+
+
+def test_a_cells_own_apply_has_its_padding_hidden_and_may_return_no_sequence():
+    class Lifted(rnn.GRU):
+        def apply(self, params, state, xs, ctx):
+            state, ys = super().apply(params, state, xs, ctx)
+            return state, state if self.bias else ys + 1
+
+    for cell in Lifted(2), Lifted(2, bias=False):
+        state, ys = rnn.apply(cell, random_params(cell, XS), XS, lengths=LENGTHS)
+        assert_zero(ys - state if cell.bias else ys[2:, 1])
+
+
+@frozen
+class Leaky(rnn.LinearCell):
+    size: int
+    method: str | None = None
+
+    def declare_params(self, num_inputs):
+        return {
+            "w": rnn.Param((num_inputs, self.size), jax.nn.initializers.lecun_normal()),
+            "b": rnn.Param((self.size,), jax.nn.initializers.zeros),
+        }
+
+    def coefficients(self, params, x):
+        return jax.nn.sigmoid(params["b"]).reshape((1,) * (x.ndim - 1) + (-1,)), x @ params["w"]
+
+    def output(self, params, h, x):
+        return jnp.tanh(h) + 1
+
+
+def test_declared_params_are_checked_as_ours_are():
+    params = random_params(Leaky(5), XS)
+    for model in Leaky(5), rnn.Zoneout(Leaky(5), 0.1), rnn.Reverse(Leaky(5)):
+        with pytest.raises(
+            ValueError, match=r"params\['b'\] of Leaky must have shape \(5,\).*\(1,\)"
+        ):
+            rnn.apply(model, params | {"b": np.zeros(1)}, XS)
+    with pytest.raises(ValueError, match=r"\['w'\] expects 4 input features.*\(6, 3, 2\)"):
+        rnn.apply(Leaky(5), params, XS[..., :2])
+
+
+def test_a_users_linear_cell_runs_in_parallel():
+    def run(method):
+        model, marks = (
+            rnn.Reverse(Leaky(5, method)),
+            {"lengths": LENGTHS, "reset": normal(6, 3) > 0.6},
+        )
+        return lambda params: rnn.apply(model, params, XS, **marks)
+
+    params = random_params(Leaky(5), XS)
+    assert "time_loop" not in str(jax.make_jaxpr(run("parallel"))(params))
+    assert_close(with_gradient(run("parallel"), params), with_gradient(run("sequential"), params))
+
+
+class Pooled(rnn.Layer):
+    """Adds up each two steps, and drops a last one that is left over."""
+
+    def output_lengths(self, lengths):
+        return lengths // 2
+
+    def apply(self, params, state, xs, ctx):
+        return state, xs[0 : len(xs) - 1 : 2] + xs[1::2]
+
+
+SHORTENING = rnn.Stack([rnn.GRU(3), Pooled(), rnn.Residual(rnn.Dense(3)), BOTH_WAYS, rnn.Dense(2)])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        SHORTENING,
+        Passing(rnn.Stack([Pooled(), rnn.LSTM(2), Pooled()])),
+        rnn.Graph(
+            {"a": (Pooled(), "input"), "b": (rnn.GRU(4), "a"), "sum": (rnn.graph.Add(), "a", "b")},
+            output="sum",
+        ),
+    ],
+)
+def test_after_a_change_of_the_time_axis_each_row_equals_its_real_steps_alone(model):
+    xs, mask = normal(13, 3, 4), normal(13, 3) > -0.5
+    params, lengths = random_params(model, xs), rnn.output_lengths(model, mask.sum(axis=0))
+    padded = np.where(mask[..., None], xs, np.nan)
+    ys, last = (
+        rnn.apply(model, params, padded, mask=mask)[1],
+        rnn.last_output(model, params, padded, mask=mask),
+    )
+    for row, length in enumerate(lengths):
+        assert_close(ys[:length, row], rnn.apply(model, params, xs[mask[:, row], row])[1])
+        assert_zero(ys[length:, row])
+    assert_close(last[row], rnn.last_output(model, params, xs[mask[:, row], row]))
+    rnn.testing.check_layer(model, normal(16, 3, 4))
+
+
+def test_what_cannot_go_with_a_change_of_the_time_axis_names_the_layer():
+    model, params = (
+        rnn.Stack({"pool": Pooled(), "rnn": rnn.GRU(2)}),
+        {"rnn": random_params(rnn.GRU(2), XS)},
+    )
+    state = rnn.initial_state(model, params, XS[0])
+    for call in (
+        lambda: rnn.step(model, params, state, XS[0]),
+        lambda: rnn.apply(model, params, XS, reset=normal(6, 3) > 0),
+        lambda: rnn.apply(rnn.Reverse(model), params, XS),
+    ):
+        with pytest.raises(ValueError, match="Pooled 'pool', which changes the time axis"):
+            call()
+    with pytest.raises(ValueError, match=r"Pair does not define output_lengths.*'first'"):
+        rnn.apply(Pair(Pooled(), Total()), {}, XS)
+    assert rnn.summary(model, XS)["rnn"].output.shape == (3, 3, 2)
+    assert rnn.analysis.trace(model, params, XS, lengths=LENGTHS)["rnn"].state.shape == (3, 3, 2)
+
+
+def test_nested_stacks_are_traced_in_linear_time():
+    traces = []
+
+    @frozen
+    class Counted(rnn.Dense):
+        def apply(self, *arguments):
+            traces.append(self.size)
+            return super().apply(*arguments)
+
+    model = Counted(2)
+    for n in range(14):
+        model = rnn.Stack([Passing(model) if n % 3 == 0 else model, Counted(3 + n)])
+    jax.eval_shape(rnn.apply, model, jax.eval_shape(rnn.init, model, KEY, XS), XS)
+    assert len(traces) <= 4 * 15
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [lambda m: rnn.Stack([m]), rnn.Residual, lambda m: rnn.Graph({"a": (m, "input")}, output="a")],
+    ids=["stack", "residual", "graph"],
+)
+def test_nesting_has_a_limit(nest):
+    model = rnn.GRU(4)
+    for _ in range(MAX_DEPTH):
+        model = nest(model)
+    params = jax.eval_shape(rnn.init, model, KEY, XS)
+    assert jax.eval_shape(rnn.last_output, model, params, XS).shape == (3, 4)
+    with pytest.raises(ValueError, match=f"nested more than {MAX_DEPTH} deep"):
+        rnn.init(nest(model), KEY, XS)
+    with pytest.raises(ValueError, match=f"nested more than {MAX_DEPTH} deep"):
+        for _ in range(5000):
+            model = nest(model)
+
+
+def test_models_pickled_by_the_first_release_load_and_compute_the_same():
+    cases = pickle.loads((pathlib.Path(__file__).parent / "data/release_1.pickle").read_bytes())
+    for model, params, xs, expected in cases:
+        assert_close(rnn.apply(model, params, xs, lengths=LENGTHS), expected)
+        assert pickle.loads(pickle.dumps(model)) == model
+
+
+def test_no_built_in_layer_reads_what_the_context_keeps_private():
+    package = pathlib.Path(rnn.__file__).parent
+    layers = {kind.__module__ for kind in rnn.storage._names.LAYERS.values()} - {
+        rnn.Wrapper.__module__
+    }
+    for name in [*layers, "jaxrnn.layers._repeats", "jaxrnn.graph._features"]:
+        source = (package.parent / name.replace(".", "/")).with_suffix(".py").read_text("utf-8")
+        assert re.findall(r"\b(?:ctx|inner|layer|cell)\._\w+", source) == [], name
