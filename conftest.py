@@ -1,7 +1,9 @@
 """Settings for the tests and for the examples in docstrings."""
 
+import gc
 import os
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +20,17 @@ jax.config.update("jax_num_cpu_devices", 1 if AS_USERS_DO else 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would use TensorFloat-32
+
+# The tests' time goes on tracing and compiling, and these settings save a third of it.
+gc.set_threshold(100_000)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+if not AS_USERS_DO:
+    # XLA reads its flags once. The examples and the manual, in other processes, get none.
+    flags = "--xla_cpu_parallel_codegen_split_count=1"
+    if jax.__version_info__ < (0, 11):  # a later XLA exits on this flag
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    with mock.patch.dict(os.environ, XLA_FLAGS=f"{flags} {os.environ.get('XLA_FLAGS', '')}"):
+        jnp.zeros(1).block_until_ready()
 
 
 @pytest.fixture(autouse=True)

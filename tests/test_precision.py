@@ -50,7 +50,8 @@ def test_dtypes(x64, model, inputs, weights, outputs, states):
 @each("model", MODELS)
 def test_nothing_becomes_float64(x64, model):
     xs = jnp.zeros((4, 2, WIDTH), jnp.float32)
-    params = rnn.init(model, KEY, xs)
+    params = jax.eval_shape(rnn.init, model, KEY, xs)
+    assert all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(params))
     train = jax.grad(lambda p: rnn.apply(model, p, xs, lengths=[4, 2], key=KEY)[1].sum())
     assert "xf64>" not in jax.jit(train).lower(params).as_text()
 
