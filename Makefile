@@ -20,7 +20,7 @@ test-kernel: $(VENV)/has-test
 
 # Promises new public names, and saves a file of each new cell, for every later release to keep.
 pins: $(VENV)/has-test
-	JAXRNN_PIN_API=1 $(BIN)/pytest -q tests/test_api.py
+	JAXRNN_PIN_API=1 $(BIN)/pytest -q tests/test_api.py -k pinned
 	$(BIN)/python tests/saved_models.py
 
 lint: $(VENV)/has-lint

@@ -59,6 +59,7 @@ nav:
       - layers.md
       - Choosing options: options.md
       - choosing-a-cell.md
+      - matrix-memories.md
       - writing-a-cell.md
       - graphs.md
       - analysis.md

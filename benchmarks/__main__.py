@@ -6,10 +6,13 @@ import os
 
 import jax
 
-from benchmarks import backends, linear, own_cells, peers, resources
+from benchmarks import backends, linear, memories, own_cells, peers, resources
 from benchmarks.workloads import SUITES
 
-PARTS = "peers", "cells", "backends", "linear", "memory", "compile", "scaling", "padding", "step"
+PARTS = (
+    *("peers", "cells", "backends", "linear", "matrix"),
+    *("memory", "compile", "scaling", "padding", "step"),
+)
 
 
 def main() -> None:
@@ -35,6 +38,7 @@ def main() -> None:
             backends.report_compile_time(),
         ),
         "linear": lambda: (linear.report_cells(args.seconds), linear.report_scans(args.seconds)),
+        "matrix": lambda: (memories.report(args.seconds), memories.report_step(args.seconds)),
         "memory": resources.report_memory,
         "compile": resources.report_compile_time,
         "scaling": lambda: resources.report_scaling(args.seconds),

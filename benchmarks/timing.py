@@ -21,7 +21,7 @@ def race(
     rng, deadline, rounds = np.random.default_rng(0), time.perf_counter() + seconds, 0
     while rounds < min_rounds or time.perf_counter() < deadline:
         rounds += 1
-        for name in rng.permutation(list(functions)):
+        for name in rng.permutation(np.array(list(functions), object)):
             start = time.perf_counter()
             functions[name]()
             times[name].append(time.perf_counter() - start)

@@ -8,14 +8,18 @@ from jaxrnn.layers._endings import Ending
 from jaxrnn.layers._params import Param
 from jaxrnn.layers.base import Cell, Layer, Wrapper
 from jaxrnn.layers.context import Context
-from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm
+from jaxrnn.layers.conv_lstm import ConvLSTM
+from jaxrnn.layers.convolution import Conv1D
+from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm, RMSNorm
 from jaxrnn.layers.linear_cell import LinearCell
-from jaxrnn.layers.parallel import LRU, MinGRU, MinLSTM
+from jaxrnn.layers.memories import MLSTM, GatedDeltaNet, Mamba2
+from jaxrnn.layers.parallel import LRU, RGLRU, MinGRU, MinLSTM
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman, LSTMState
 from jaxrnn.layers.slstm import SLSTM, SLSTMState
 from jaxrnn.layers.stochastic import Dropout, Zoneout
 from jaxrnn.layers.verbs import apply, init, initial_state, last_output, output_lengths, step
 from jaxrnn.linear import linear_scan
+from jaxrnn.matrix import matrix_scan
 from jaxrnn.padding import pad_sequences, sequence_mask
 from jaxrnn.scan import gruTimeLoop, gruTimeLoopBp, time_loop
 from jaxrnn.stack import Bidirectional, Residual, Reverse, Stack, multiRNNCell
@@ -32,23 +36,30 @@ __all__ = [
     "GRU",
     "LRU",
     "LSTM",
+    "MLSTM",
+    "RGLRU",
     "SLSTM",
     "Bidirectional",
     "Cell",
     "Context",
+    "Conv1D",
+    "ConvLSTM",
     "Dense",
     "Dropout",
     "Elman",
     "Embedding",
     "Ending",
+    "GatedDeltaNet",
     "Graph",
     "LSTMState",
     "Layer",
     "LayerNorm",
     "LinearCell",
+    "Mamba2",
     "MinGRU",
     "MinLSTM",
     "Param",
+    "RMSNorm",
     "Residual",
     "Reverse",
     "SLSTMState",
@@ -73,6 +84,7 @@ __all__ = [
     "last_output",
     "linear_scan",
     "load",
+    "matrix_scan",
     "multiRNNCell",
     "output_lengths",
     "pad_sequences",

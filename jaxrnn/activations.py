@@ -1,4 +1,4 @@
-"""Activations by name: the 21 of Apple's ML Compute.
+"""Activations by name: the 21 of Apple's ML Compute, and `silu`.
 
 Wherever a layer takes an activation, it may be a callable, a name with its constants such as
 `("hard_sigmoid", 0.2, 0.5)`, or a bare name, which takes the constants of its namesake in `jax.nn`.
@@ -51,6 +51,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "gelu": lambda x: jax.nn.gelu(x, approximate=False),
     "hard_swish": lambda x: jax.nn.hard_swish(x),
     "clamp": lambda x, a, b: jnp.clip(x, a, b),
+    "silu": lambda x: jax.nn.silu(x),
 }
 _OTHER_SPELLINGS = {
     "identity": "none",
@@ -68,6 +69,7 @@ _NAMESAKES: list[tuple[Any, Activation]] = [
     *((getattr(jax.nn, name), name) for name in ("sigmoid", "hard_sigmoid", "log_sigmoid", "relu")),
     *((getattr(jax.nn, name), name) for name in ("elu", "celu", "selu", "softplus", "soft_sign")),
     (jax.nn.hard_swish, "hard_swish"),
+    (jax.nn.silu, "silu"),
 ]
 
 NAMES = tuple(_FUNCTIONS)

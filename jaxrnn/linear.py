@@ -43,6 +43,7 @@ def linear_scan(
     time_major: bool = True,
     batch_rank: int | None = None,
     method: Method = None,
+    checkpoint_every: int | None = None,
 ) -> tuple[Array, Array]:
     """Solves a linear recurrence, real or complex, element by element. With `h[-1] = state`:
 
@@ -51,7 +52,8 @@ def linear_scan(
     `lengths`, `mask`, `reset`, `reset_state`, `reverse` and `time_major` are as in `time_loop`.
 
     Args:
-        a: shaped like `b`; or like its last axes, for factors that all steps and rows share.
+        a: shaped like `b`; or like its last axes, for factors that all steps and rows share. Any
+            feature axis may have length 1.
         b: `[T, *batch, ...]`.
         state: `[*batch, ...]`. By default it is `reset_state`, which is zero by default.
         batch_rank: as for `apply`. Batch-major `[B, T]` needs it, if there are no lengths or masks,
@@ -60,6 +62,7 @@ def linear_scan(
             `log T` rounds and more memory; it multiplies the factors of many steps together, so it
             overflows if their product does. By default a CPU goes in sequence, and an accelerator
             in parallel unless the sequence is short or the batch is huge.
+        checkpoint_every: as for `time_loop`. It then runs in sequence.
 
     Returns:
         The final state, which is at least float32, and all of `h`, shaped like `b`.
@@ -82,23 +85,38 @@ def linear_scan(
     guess: dict[str, Any] = {"example": () if time_major else b, "feature_rank": 1}
     layout = find_layout(b, marks, batch_rank, time_major=time_major, **guess, name="b")
     features = b.shape[1 + len(layout.batch_shape) :]
-    if a.shape not in (b.shape, features[len(features) - a.ndim :]):
-        raise ValueError(
-            f"a must have the shape of b, {b.shape}, or of its last axes, up to {features}, "
-            f"but has shape {a.shape}"
-        )
+    is_known = any(given is not None for given in (batch_rank, *marks))
+    _check_factors(a, b, len(layout.batch_shape) if is_known or not time_major else None)
     given = {"state": state, "reset_state": reset_state}
     states = {k: jnp.asarray(as_array(s, k)) for k, s in given.items() if s is not None}
     for name, value in states.items():
         check_shape(value, (*layout.batch_shape, *features), name)
-    return _linear_scan(layout, bool(reverse), method, a, b, states, marks)
+    return _linear_scan(
+        layout, bool(reverse), method, Options(checkpoint_every), a, b, states, marks
+    )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _check_factors(a: Array, b: Array, batch_rank: int | None) -> None:
+    """`a` may broadcast along features only. Unless the batch axes are known, axis 1 may be one."""
+    features = b.shape[1 + (batch_rank or 0) :]
+    exact = max(1 + (int(b.ndim > 2) if batch_rank is None else batch_rank) - (b.ndim - a.ndim), 0)
+    sizes = list(zip(a.shape, b.shape[b.ndim - a.ndim :], strict=False))
+    if not (
+        (a.ndim == b.ndim or a.ndim <= len(features))
+        and all(own == size or (own == 1 and i >= exact) for i, (own, size) in enumerate(sizes))
+    ):
+        raise ValueError(
+            f"a must have the shape of b, {b.shape}, or of its last axes, up to {features}, but "
+            f"has shape {a.shape}. Only a feature axis may be 1 instead: batch_rank says which are"
+        )
+
+
+@functools.partial(jax.jit, static_argnums=range(4))
 def _linear_scan(
     layout: Layout,
     reverse: bool,
     method: Method,
+    options: Options,
     a: Array,
     b: Array,
     states: dict[str, Array],
@@ -125,11 +143,11 @@ def _linear_scan(
     def in_sequence(state: Array) -> tuple[Array, Array]:
         xs = [b] if is_shared else [b, a]
         return run_steps(
-            step, state, xs, num_steps=b.shape[0], reset_state=restart, options=Options(), **order
+            step, state, xs, num_steps=b.shape[0], reset_state=restart, options=options, **order
         )
 
     state, hs = by_method(
-        method,
+        method if options.are_within() else "sequential",
         b.shape,
         in_sequence,
         lambda state: in_parallel(a, b, state, restart, **order),
@@ -172,8 +190,8 @@ def in_parallel(
 ) -> tuple[Array, Array]:
     """As `run_steps` would do it: time-major, with `reset` marking restarts in the run's order."""
     a = lax.broadcast_to_rank(a, b.ndim)
-    if mask is not None or reset is not None:
-        a = jnp.broadcast_to(a, b.shape)
+    if (flags := reset if mask is None else mask) is not None:
+        a = jnp.broadcast_to(a, (*flags.shape, *a.shape[flags.ndim :]))
     if mask is not None:  # a masked step is the identity
         a, b = choose(mask, a, jnp.ones_like(a)), zero_unless(mask, b)
     a = jnp.broadcast_to(a, (len(b), *a.shape[1:]))

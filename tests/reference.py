@@ -15,6 +15,8 @@ import jaxrnn as rnn
 def activate(xp, name, x):
     if name == "sigmoid":
         return 0.5 + 0.5 * xp.tanh(x / 2)
+    if name == "silu":
+        return x * activate(xp, "sigmoid", x)
     if name == "soft_sign":
         return x / (1 + abs(x))
     if name == "relu":
@@ -24,8 +26,16 @@ def activate(xp, name, x):
     return {"tanh": xp.tanh, None: lambda x: x}[name](x)
 
 
-def standardize(xp, x):
-    return (x - x.mean(-1, keepdims=True)) / xp.sqrt(x.var(-1, keepdims=True) + 1e-5)
+def standardize(xp, x, epsilon=1e-5):
+    return (x - x.mean(-1, keepdims=True)) / xp.sqrt(x.var(-1, keepdims=True) + epsilon)
+
+
+def by_rms(xp, x, epsilon):
+    return x / xp.sqrt((x * x).mean(-1, keepdims=True) + epsilon)
+
+
+def softplus(xp, x):
+    return xp.log1p(xp.exp(x))
 
 
 def lstm_step(xp, layer, p, state, x):
@@ -83,12 +93,134 @@ def slstm_step(xp, layer, p, state, x):
     return rnn.SLSTMState(h, c / scale, n / scale, xp.log(scale)), h
 
 
+def rglru_step(xp, layer, p, h, x):
+    x = x @ p["w_x"] if "w_x" in p else x
+    r, i = (
+        activate(xp, "sigmoid", flat(xp.einsum("...hi,hio->...ho", cut(x, len(w)), w)) + b)
+        for w, b in ((p["w_r"], p["b_r"]), (p["w_i"], p["b_i"]))
+    )
+    a = activate(xp, "sigmoid", -p["decay"]) ** (8 * r)
+    h = a * h + xp.sqrt(1 - a**2) * i * x
+    return h, h
+
+
+def conv_lstm_step(xp, layer, p, state, x):
+    def convolve(image, w):
+        kernel, space = w.shape[:-2], image.shape[1 - w.ndim : -1]
+        zeros = [((size - 1) // 2, size // 2) for size in kernel]
+        padded = xp.pad(image, [(0, 0)] * (image.ndim - w.ndim + 1) + zeros + [(0, 0)])
+        return sum(
+            padded[..., *(slice(a, a + n) for a, n in zip(at, space, strict=True)), :] @ w[at]
+            for at in np.ndindex(kernel)
+        )
+
+    z = convolve(x, p["w_x"]) + convolve(state.h, p["w_h"]) + p.get("b", 0)
+    i, f, g, o = xp.split(z, 4, -1)
+    c = activate(xp, "sigmoid", f) * state.c + activate(xp, "sigmoid", i) * xp.tanh(g)
+    h = activate(xp, "sigmoid", o) * xp.tanh(c)
+    return rnn.LSTMState(h, c), h
+
+
+def cut(x, count):
+    return x.reshape(*x.shape[:-1], count, -1)
+
+
+def flat(x):
+    return x.reshape(*x.shape[:-2], -1)
+
+
+def window_step(xp, w, b, past, x, groups, dilation=1):
+    """A causal convolution, whose state is its last inputs."""
+    window = xp.concatenate([past, x[..., None, :]], -2) if len(w) > 1 else x[..., None, :]
+    y = xp.einsum("...kgi,kigo->...go", cut(window[..., ::dilation, :], groups), cut(w, groups))
+    return window[..., 1:, :] if len(w) > 1 else (), flat(y) + b
+
+
+def outer(a, b):
+    return a[..., :, None] * b[..., None, :]
+
+
+def read(xp, q, memory):
+    return xp.einsum("...k,...kv->...v", q, memory)
+
+
+def mixed_columns(xp, p, state, x):
+    past, y = window_step(xp, p["w_conv"], p.get("b_conv", 0), state["conv"], x, x.shape[-1])
+    return past, activate(xp, "silu", y)
+
+
+def gated_delta_step(xp, layer, p, state, x):
+    count, groups = layer.num_heads, layer.num_key_heads or layer.num_heads
+    keys, values = groups * layer.key_size, len(p["w_out"])
+    mixed, z, b, dt = xp.split(x @ p["w_x"], np.cumsum([2 * keys + values, values, count]), -1)
+    past, mixed = mixed_columns(xp, p, state, mixed)
+    q, k, v = xp.split(mixed, [keys, 2 * keys], -1)
+    q, k = (xp.repeat(cut(a, groups), count // groups, -2) for a in (q, k))
+    q, k = (a / xp.sqrt((a * a).sum(-1, keepdims=True) + 1e-6) for a in (q, k))
+    alpha = xp.exp(-xp.exp(p["a_log"]) * softplus(xp, dt + p["dt_bias"]))[..., None, None]
+    beta = (1 + layer.negative_eigenvalues) * activate(xp, "sigmoid", b)[..., None, None]
+    transition = alpha * (np.eye(layer.key_size) - beta * outer(k, k))
+    memory = transition @ state["memory"] + beta * outer(k, cut(v, count))
+    y = by_rms(xp, read(xp, q, memory) / layer.key_size**0.5, layer.epsilon) * p["scale"]
+    return {"conv": past, "memory": memory}, (flat(y) * activate(xp, "silu", z)) @ p["w_out"]
+
+
+def mamba2_step(xp, layer, p, state, x):
+    count, groups, inner = layer.num_heads, layer.num_groups, len(p["w_out"])
+    columns = x @ p["w_x"] + p.get("b_x", 0)
+    z, mixed, dt = columns[..., :inner], columns[..., inner:-count], columns[..., -count:]
+    past, mixed = mixed_columns(xp, p, state, mixed)
+    u = cut(mixed[..., :inner], count)
+    b, c = (
+        xp.repeat(cut(a, groups), count // groups, -2) for a in xp.split(mixed[..., inner:], 2, -1)
+    )
+    dt = xp.clip(softplus(xp, dt + p["dt_bias"]), *layer.dt_limits)
+    a = xp.exp(-xp.exp(p["a_log"]) * dt)
+    memory = a[..., None, None] * state["memory"] + outer(dt[..., None] * b, u)
+    y = flat(read(xp, c, memory) + p["d"][:, None] * u) * activate(xp, "silu", z)
+    y = flat(by_rms(xp, cut(y, groups), layer.epsilon)) * p["scale"]
+    return {"conv": past, "memory": memory}, y @ p["w_out"] + p.get("b_out", 0)
+
+
+def mlstm_step(xp, layer, p, state, x):
+    """Without the stabiliser, which scales only the state that is handed on and the 1e-6."""
+    keys, values = layer.num_heads * layer.key_size, len(p["w_out"])
+    *qkv, o = xp.split(x @ p["w_x"], np.cumsum([keys, keys, values]), -1)
+    q, k, v = (cut(a, layer.num_heads) for a in qkv)
+    i, f = xp.split(15 * xp.tanh((x @ p["w_gates"] + p["b_gates"]) / 15), 2, -1)
+    i, kept = xp.exp(i)[..., None], (xp.exp(state["m"]) / (1 + xp.exp(-f)))[..., None]
+    c = kept[..., None] * state["memory"][..., :-1] + outer(i * k, v)
+    n = kept * state["memory"][..., -1] + i * k
+    q, scale = q / layer.key_size**0.5, xp.maximum(kept, i)
+    h = read(xp, q, c) / (xp.maximum(abs((q * n).sum(-1, keepdims=True)), 1) + 1e-6 * scale)
+    y = flat(standardize(xp, h, layer.epsilon)) * p["scale"] * activate(xp, "sigmoid", o)
+    memory = xp.concatenate([c, n[..., None]], -1) / scale[..., None]
+    return {"memory": memory, "m": xp.log(scale[..., 0])}, y @ p["w_out"]
+
+
+STEPS = {
+    rnn.LSTM: lstm_step,
+    rnn.GRU: gru_step,
+    rnn.SLSTM: slstm_step,
+    rnn.RGLRU: rglru_step,
+    rnn.ConvLSTM: conv_lstm_step,
+    rnn.GatedDeltaNet: gated_delta_step,
+    rnn.Mamba2: mamba2_step,
+    rnn.MLSTM: mlstm_step,
+}
+
+
 def one_step(xp, layer, p, state, x):
+    if type(layer) in STEPS:
+        return STEPS[type(layer)](xp, layer, p, state, x)
     match layer:
-        case rnn.LSTM():
-            return lstm_step(xp, layer, p, state, x)
-        case rnn.GRU():
-            return gru_step(xp, layer, p, state, x)
+        case rnn.Conv1D(padding="causal", stride=1):
+            past, y = window_step(xp, p["w"], p.get("b", 0), state, x, layer.groups, layer.dilation)
+            return past, activate(xp, layer.activation, y)
+        case rnn.RMSNorm():
+            return state, by_rms(xp, x, layer.epsilon) * p["scale"]
+        case rnn.graph.Reshape(shape):  # to one axis of space and one of channels, or back
+            return state, cut(x, shape[0]) if len(shape) == 2 else flat(x)
         case rnn.Elman():
             h = activate(xp, layer.activation, x @ p["w_x"] + state @ p["w_h"] + p.get("b", 0))
             return h, h
@@ -103,15 +235,13 @@ def one_step(xp, layer, p, state, x):
             return h, h
         case rnn.LRU():
             return lru_step(xp, p, state, x)
-        case rnn.SLSTM():
-            return slstm_step(xp, layer, p, state, x)
         case rnn.Zoneout(cell, rate):
             new, y = one_step(xp, cell, p, state, x)
             return jax.tree.map(lambda a, b: rate * a + (1 - rate) * b, state, new), y
         case rnn.Dense():
             return state, activate(xp, layer.activation, x @ p["w"] + p.get("b", 0))
         case rnn.LayerNorm():
-            return state, standardize(xp, x) * p["scale"] + p["offset"]
+            return state, standardize(xp, x, layer.epsilon) * p["scale"] + p["offset"]
         case rnn.Embedding():
             return state, p["table"][x]
         case rnn.Dropout():

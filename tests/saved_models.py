@@ -92,6 +92,23 @@ SAVED = {
     "clipped": (rnn.Elman(2, activation=rnn.activations.Clipped("tanh", 0.5)), FLOATS),
     "custom": (rnn.Stack([Leaky((0.1, 0.5, 0.9)), graph.Function(cube)]), FLOATS),
     "bfloat16": (rnn.LSTM(2), FLOATS),
+    "memories": (
+        rnn.Stack(
+            [
+                rnn.GatedDeltaNet(2, 2, 3, negative_eigenvalues=True, num_key_heads=1),
+                rnn.RMSNorm(epsilon=0.1),
+                rnn.Mamba2(2, 2, 3, num_groups=2, bias=True, dt_limits=(0.6, np.inf)),
+                rnn.MLSTM(2, 2, 3),
+                rnn.RGLRU(4, num_heads=2),
+                rnn.RGLRU(4),
+                rnn.Conv1D(4, 3, stride=2, groups=2, padding=(1, 2), activation="silu"),
+                rnn.LayerNorm(epsilon=0.1),
+                graph.Reshape((2, 2, 1)),
+                rnn.ConvLSTM(1, 2),
+            ]
+        ),
+        FLOATS,
+    ),
     "wrapper": (rnn.Wrapper(rnn.Elman(2)), FLOATS),
 }
 SAVED |= {name: (kind(2), FLOATS) for name, kind in cells_missing_from(SAVED).items()}

@@ -30,24 +30,49 @@ CELLS = {
     "min_lstm": rnn.MinLSTM(4),
     "lru": rnn.LRU(4, method="parallel"),
     "slstm": rnn.SLSTM(4, num_heads=2),
+    "rglru": rnn.RGLRU(4, num_heads=2),
 }
-NEW_CELLS = cells_missing_from(CELLS)  # they get every test, with their default options
+MEMORIES = {
+    "gated_delta_net": rnn.GatedDeltaNet(2, 3, 2, conv_size=3, num_key_heads=1),
+    "mamba2": rnn.Mamba2(4, 2, 3, num_groups=2, conv_size=2, bias=True),
+    "mlstm": rnn.MLSTM(2, 2, 3),
+}
+
+
+def as_image(cell, width, size):
+    """A `ConvLSTM` over one axis of features, from `width` of them to `size`."""
+    shapes = [rnn.graph.Reshape(shape) for shape in ((width, 1), (size,))]
+    return rnn.Stack([rnn.Dense(width), shapes[0], cell, shapes[1]])
+
+
+WINDOWS = {
+    "conv": rnn.Stack([rnn.Conv1D(4, 2, dilation=2, activation="silu"), rnn.RMSNorm()]),
+    "conv_lstm": as_image(rnn.ConvLSTM(2, (2,)), WIDTH, 2 * WIDTH),
+}
+NEW_CELLS = cells_missing_from(CELLS | WINDOWS)  # they get every test, with their default options
 CELLS |= {name: kind(4) for name, kind in NEW_CELLS.items()}
-CAUSAL = CELLS | {
-    "dense": rnn.Dense(4, activation="tanh"),
-    "layer_norm": rnn.LayerNorm(),
-    "stack": rnn.Stack([rnn.Residual(rnn.GRU(WIDTH)), rnn.Dropout(0.5), rnn.LSTM(2), rnn.Dense(2)]),
-    "graph": rnn.Graph(
-        {
-            "both": (rnn.graph.Concatenate(), "gated", "again"),
-            "first": (rnn.GRU(WIDTH), "input"),
-            "again": ("first", "first"),
-            "parts": (rnn.graph.Split([1, 2]), "first"),
-            "gated": (rnn.graph.Multiply(), "parts[0]", "parts[1]"),
-        },
-        output="both",
-    ),
-}
+CAUSAL = (
+    CELLS
+    | MEMORIES
+    | WINDOWS
+    | {
+        "dense": rnn.Dense(4, activation="tanh"),
+        "layer_norm": rnn.LayerNorm(epsilon=0.1),
+        "stack": rnn.Stack(
+            [rnn.Residual(rnn.GRU(WIDTH)), rnn.Dropout(0.5), rnn.LSTM(2), rnn.Dense(2)]
+        ),
+        "graph": rnn.Graph(
+            {
+                "both": (rnn.graph.Concatenate(), "gated", "again"),
+                "first": (rnn.GRU(WIDTH), "input"),
+                "again": ("first", "first"),
+                "parts": (rnn.graph.Split([1, 2]), "first"),
+                "gated": (rnn.graph.Multiply(), "parts[0]", "parts[1]"),
+            },
+            output="both",
+        ),
+    }
+)
 MODELS = CAUSAL | {
     "reverse": rnn.Reverse(rnn.GRU(4)),
     "linear_both_ways": rnn.Bidirectional(rnn.LRU(2), rnn.MinLSTM(2, method="parallel")),

@@ -1,4 +1,4 @@
-"""ML Compute's 21 activations, against their formulas in NumPy."""
+"""The activations, first ML Compute's 21, against their formulas in NumPy."""
 
 import math
 
@@ -34,20 +34,20 @@ FORMULAS = {
     ("hard_swish",): lambda x: x * np.clip(x + 3, 0, 6) / 6,
     ("clamp", A, B): lambda x: np.minimum(np.maximum(x, A), B),
 }
+WITH_OTHERS = FORMULAS | {("silu",): lambda x: x / (1 + np.exp(-x))}
 POINTS = np.array([*np.linspace(-6, 6, 49), A, -A, B])
 
 
-def test_all_21_are_covered():
-    assert sorted(name for name, *_ in FORMULAS) == sorted(activations.NAMES)
-    assert len(FORMULAS) == 21
+def test_all_are_covered():
+    assert [name for name, *_ in WITH_OTHERS] == list(activations.NAMES)
 
 
-@pytest.mark.parametrize("setting", FORMULAS, ids=lambda setting: setting[0])
+@pytest.mark.parametrize("setting", WITH_OTHERS, ids=lambda setting: setting[0])
 def test_matches_its_formula_alone_and_in_a_layer(x64, setting):
-    assert_close(activations.get(setting)(POINTS), FORMULAS[setting](POINTS))
+    assert_close(activations.get(setting)(POINTS), WITH_OTHERS[setting](POINTS))
     model, xs = rnn.Elman(4, activation=setting), normal(1, 2, 3)
     p = jax.device_get(random_params(model, xs))
-    assert_close(rnn.apply(model, p, xs)[1], FORMULAS[setting](xs @ p["w_x"] + p["b"]))
+    assert_close(rnn.apply(model, p, xs)[1], WITH_OTHERS[setting](xs @ p["w_x"] + p["b"]))
 
 
 @pytest.mark.parametrize("setting", FORMULAS, ids=lambda setting: setting[0])

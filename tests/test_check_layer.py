@@ -30,6 +30,8 @@ NODES = rnn.Graph(
 )
 CASES = {name: (model, XS) for name, model in MODELS.items()} | {
     "nodes": (NODES, {"x": XS, "ids": IDS}),
+    "centred": (rnn.Stack([rnn.GRU(2), rnn.Conv1D(2, 3, padding="same")]), XS),
+    "strided": (rnn.Conv1D(2, 2, stride=2, padding="same"), XS),
     "embedding": (rnn.Wrapper(rnn.Embedding(WIDTH, 2)), IDS[..., 0]),
 }
 

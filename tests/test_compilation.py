@@ -13,6 +13,7 @@ import pytest
 from optional import require
 from support import (
     KEY,
+    MEMORIES,
     MODELS,
     WIDTH,
     assert_close,
@@ -135,7 +136,7 @@ def test_memory_is_a_few_vectors_a_step_and_less_with_checkpoints(backend):
     assert vectors_per_step(4099, checkpoint_every=64) < 2.5
 
 
-@each("model", MODELS)
+@each("model", {name: model for name, model in MODELS.items() if name not in MEMORIES})
 def test_the_built_in_layers_get_the_tuned_loop(model):
     model, xs = (
         rnn.Stack([model, rnn.Zoneout(rnn.GRU(2, activation="gelu"), 0.1)]),

@@ -74,6 +74,12 @@ def test_the_lstm_solves_the_adding_problem_and_every_cell_runs(run, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"adding.png", "all.svg"}
 
 
+def test_gated_delta_net_learns_to_recall_and_an_lstm_does_not(run, tmp_path):
+    ours, lstm = map(float, re.findall(r"([\d.]+)%", run("recall.py", "--updates", "250").stdout))
+    assert lstm < 30 < 90 < ours
+    assert (tmp_path / "recall.png").exists()
+
+
 def chorales(**changes):
     rng = np.random.default_rng(0)
 

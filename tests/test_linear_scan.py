@@ -70,6 +70,33 @@ def test_layouts_defaults_and_empty_inputs(method):
 
 
 @BOTH
+@pytest.mark.parametrize("shape", [(T, B, H, 1), (T, B, 1, 2), (H, 1)])
+def test_factors_broadcast_along_features(method, shape):
+    a, b = normal(*shape), normal(T, B, H, 2)
+
+    def run(a, b, **options):
+        return rnn.linear_scan(a, b, mask=MASK, reset=RESET, **options)
+
+    expected = with_gradient(lambda a, b: run(jnp.broadcast_to(a, b.shape), b), a, b)
+    assert_close(with_gradient(lambda *ab: run(*ab, method=method), a, b), expected)
+    assert_close(rnn.linear_scan(a, b)[1][0], b[0])
+
+
+def test_checkpoints_change_nothing_but_the_memory_of_a_selective_scan():
+    def gradient(checkpoint_every):
+        def loss(a, b):
+            return rnn.linear_scan(a, b, checkpoint_every=checkpoint_every)[0].sum()
+
+        return jax.jit(jax.grad(loss)).lower(a, b).compile()
+
+    a, b = np.tanh(normal(1000, 2, 8, 1)), normal(1000, 2, 8, 16)
+    kept, recomputed = gradient(None), gradient(30)
+    assert_close(recomputed(a, b), kept(a, b))
+    assert recomputed.memory_analysis().temp_size_in_bytes < b.nbytes / 4
+    assert kept.memory_analysis().temp_size_in_bytes > b.nbytes
+
+
+@BOTH
 def test_a_reset_stops_a_nan(method):
     b = np.array([np.nan, 1, 1, 1, 1.0])
 

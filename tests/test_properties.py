@@ -16,6 +16,7 @@ from reference import numpy_apply, plain_apply
 from support import (
     NEW_CELLS,
     TRANSFORMS,
+    as_image,
     exported,
     is_slstm_state,
     random_params,
@@ -58,9 +59,27 @@ def random_cell(rng, width):
             width, bias=coin(rng), method=pick(rng, None, "parallel")
         ),
         rnn.SLSTM(width, pick(rng, 1, width), bias=coin(rng)),
+        rnn.RGLRU(width, num_heads=pick(rng, 1, width), method=pick(rng, None, "parallel")),
         *(kind(width) for kind in NEW_CELLS.values()),
     )
     return pick(rng, cell, cell, rnn.Zoneout(cell, 0.2))
+
+
+def random_block(rng, width):
+    """A layer that is no `Cell`, from `width` features to as many."""
+    heads, size, groups = pick(rng, 1, 2), pick(rng, 1, 3), pick(rng, 1, width)
+    return pick(
+        rng,
+        rnn.GatedDeltaNet(
+            heads, 3, 4, conv_size=size, negative_eigenvalues=coin(rng), num_key_heads=1
+        ),
+        rnn.Mamba2(heads, 3, 2, num_groups=pick(rng, 1, heads), conv_size=size, bias=coin(rng)),
+        rnn.MLSTM(heads, 2, 4),
+        rnn.Stack(
+            [rnn.Conv1D(width, size, dilation=heads, groups=groups), rnn.RMSNorm(epsilon=0.1)]
+        ),
+        as_image(rnn.ConvLSTM(1, (size,), bias=coin(rng)), width, width),
+    )
 
 
 def random_model(rng, num_inputs, width, depth):
@@ -69,11 +88,10 @@ def random_model(rng, num_inputs, width, depth):
     def inner(num_inputs=num_inputs, width=width):
         return random_model(rng, num_inputs, width, depth - 1)
 
-    match (
-        pick(rng, "cell", "stack", "reverse", "both", "residual", "head", "graph", "lru")
-        if depth
-        else "cell"
-    ):
+    kinds = "cell", "block", "stack", "reverse", "both", "residual", "head", "graph", "lru"
+    match pick(rng, *kinds) if depth else pick(rng, "cell", "cell", "block"):
+        case "block":
+            return rnn.Stack([rnn.Dense(width), random_block(rng, width)])
         case "stack":
             middle = pick(rng, 1, 2, 3)
             return rnn.Stack([inner(width=middle), inner(num_inputs=middle)])
@@ -174,8 +192,9 @@ def test_random_cases(number):
     options = {"checkpoint_every": pick(rng, None, None, 2, 4), "unroll": pick(rng, None, None, 2)}
     time_major, has_states, name = coin(rng), rng.random() < 0.7, pick(rng, *TRANSFORMS)
     options["time_major"] = time_major
-    # The kernel computes in float32, and the LRU in complex numbers.
-    takes_kernel = dtype == "float32" and "LRU" not in repr(model)
+    # The kernel computes in float32, on one axis of real features.
+    others = " LRU(", "ConvLSTM(", "GatedDeltaNet(", "Mamba2(", "MLSTM("
+    takes_kernel = dtype == "float32" and not any(name in repr(model) for name in others)
     options["backend"] = pick(rng, None, "xla", *["kernel"] * 4 * takes_kernel)
     # An exported function cannot close over the traced marks, so the whole program is exported.
     transform, is_exported = TRANSFORMS[name.replace("export(grad)", "grad")], "export" in name

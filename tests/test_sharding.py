@@ -26,6 +26,10 @@ CHOSEN = {
         "linear_both_ways",
         "slstm",
         "two_bidirectional",
+        "gated_delta_net",
+        "mamba2",
+        "mlstm",
+        "conv_lstm",
     )
 }
 

@@ -5,8 +5,6 @@ from jax import lax
 
 from jaxrnn._core.arrays import Array, DType, at_least_float32
 
-LAYER_NORM_EPSILON = 1e-5
-
 
 def product(x: Array, w: Array, dtype: DType) -> Array:
     """`x @ w`, multiplied in `dtype` and summed in at least float32."""
@@ -22,8 +20,8 @@ def add_bias(z: Array, b: Array | None) -> Array:
     return z if b is None else z + per_feature(b, z)
 
 
-def normalize(x: Array, gain: Array, in_loop: bool = False) -> Array:
-    """`(x - mean) / sqrt(variance + 1e-5) * gain`, over the last axis.
+def normalize(x: Array, gain: Array, epsilon: float = 1e-5, in_loop: bool = False) -> Array:
+    """`(x - mean) / sqrt(variance + epsilon) * gain`, over the last axis.
 
     With no variance its slope is 316, which a loop would raise to the power of T. So in a loop, a
     constant `x` passes no gradient.
@@ -32,4 +30,10 @@ def normalize(x: Array, gain: Array, in_loop: bool = False) -> Array:
     variance = jnp.square(centred).mean(axis=-1, keepdims=True)
     if in_loop:
         centred = jnp.where(variance == 0, lax.stop_gradient(centred), centred)
-    return centred * lax.rsqrt(variance + LAYER_NORM_EPSILON) * per_feature(gain, x)
+    return centred * lax.rsqrt(variance + float(epsilon)) * per_feature(gain, x)
+
+
+def normalize_rms(x: Array, gain: Array, epsilon: float) -> Array:
+    """`x / sqrt(mean(x**2) + epsilon) * gain`, over the last axis."""
+    mean_square = jnp.square(x).mean(axis=-1, keepdims=True)
+    return x * lax.rsqrt(mean_square + float(epsilon)) * per_feature(gain, x)

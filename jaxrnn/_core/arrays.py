@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.extend.core import mapped_aval, unmapped_aval
+from jax.extend.core import Literal, mapped_aval, unmapped_aval
 from jax.interpreters.ad import zeros_like_aval
 
 Array: TypeAlias = jax.Array
@@ -66,6 +67,17 @@ def result_types(function: Callable[[], PyTree]) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr.out_avals)
 
 
+def gives_zeros(function: Callable[[], Array]) -> bool:
+    """Whether the result is plainly zeros, whatever the values that `function` closes over."""
+    jaxpr, zeros = jax.make_jaxpr(function)().jaxpr, set[Any]()
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in ("broadcast_in_dim", "convert_element_type", "pvary", "reshard"):
+            source = eqn.invars[0]
+            if not np.any(source.val) if isinstance(source, Literal) else source in zeros:
+                zeros.update(eqn.outvars)
+    return not isinstance(jaxpr.outvars[0], Literal) and jaxpr.outvars[0] in zeros
+
+
 def types_of(tree: PyTree) -> Any:
     """The structure and the leaves' types, in a form that can be hashed."""
     return jax.tree.structure(tree), tuple(map(jax.typeof, jax.tree.leaves(tree)))
@@ -88,6 +100,18 @@ def distribute_like(array: Array, target: ArrayType) -> Array:
     if any(target.sharding.spec) and jax.typeof(array).sharding.spec != target.sharding.spec:
         array = jax.sharding.reshard(array, target.sharding)
     return array
+
+
+def regroup(array: Array, start: int, stop: int, sizes: Shape) -> Array:
+    """Reshapes the axes from `start` to `stop`. The others keep their explicit sharding."""
+    sharding = jax.typeof(array).sharding
+    spec = [*sharding.spec, *[None] * array.ndim][: array.ndim]
+    is_kept = any(spec) and not any(spec[start:stop])
+    new_spec = jax.P(*spec[:start], *[None] * len(sizes), *spec[stop:])
+    shape = (*array.shape[:start], *sizes, *array.shape[stop:])
+    return jnp.reshape(
+        array, shape, out_sharding=sharding.update(spec=new_spec) if is_kept else None
+    )
 
 
 def varying(function: Flat, arguments: Sequence[Array], positions: Sequence[int]) -> Flat:

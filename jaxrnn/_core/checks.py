@@ -112,6 +112,18 @@ def check_finite(value: Any, name: str) -> None:
         raise ValueError(f"{name} must be a finite number, but is {value!r}")
 
 
+def check_positive(value: Any, name: str) -> None:
+    if isinstance(value, bool) or not (
+        isinstance(value, numbers.Real) and 0 < float(value) < math.inf
+    ):
+        raise ValueError(f"{name} must be a positive number, but is {value!r}")
+
+
+def check_divides(count: int, name: str, whole: int, whole_name: str) -> None:
+    if whole % count:
+        raise ValueError(f"{name} must divide {whole_name}, {whole}, but is {count}")
+
+
 def as_optimizer(optimizer: Any) -> optax.GradientTransformation:
     if isinstance(optimizer, optax.MultiSteps):
         return optimizer.gradient_transformation()

@@ -102,6 +102,18 @@ def local_values(array: Any) -> np.ndarray | None:
     return np.asarray(array)
 
 
+def local_real_steps(layout: Layout, marks: Marks) -> np.ndarray | None:
+    """The mask in the caller's layout, or None if its values are not known."""
+    lengths, mask = (None if given is None else local_values(given) for given in marks[:2])
+    if (lengths is None) != (marks.lengths is None) or (mask is None) != (marks.mask is None):
+        return None
+    is_real = np.ones(layout.shape_of(layout.batch_shape), bool) if mask is None else mask != 0
+    if lengths is None:
+        return is_real
+    steps = np.arange(layout.num_steps)
+    return is_real & np.moveaxis(steps < lengths[..., None], -1, layout.time_axis or 0)
+
+
 def check_length_range(lengths: Any, num_steps: int) -> None:
     if (values := local_values(lengths)) is None or jax.export.is_symbolic_dim(num_steps):
         return

@@ -76,7 +76,15 @@ def postpone_resets(reset: Array, mask: Array) -> tuple[Array, Array]:
 def real_steps_first(xs: PyTree, mask: Array) -> tuple[PyTree, Array]:
     """Moves each row's real steps to its start, in order. Returns the new mask too."""
     order = jnp.argsort(~mask, axis=0, stable=True)
-    return jax.tree.map(lambda x: jnp.take_along_axis(x, _against(order, x), axis=0), (xs, mask))
+    return jax.tree.map(lambda x: at_steps(x, order), (xs, mask))
+
+
+def at_steps(xs: Array, steps: Array) -> Array:
+    """Each row of `xs` at its own `steps [n, *batch]`. Those past an end are taken at that end."""
+    if not xs.size:
+        return jnp.zeros_like(xs, shape=(steps.shape[0], *xs.shape[1:]))
+    steps = _against(steps.clip(0, xs.shape[0] - 1), xs)
+    return jnp.take_along_axis(xs, steps, axis=0, mode="promise_in_bounds")
 
 
 def at_last_real_step(ys: PyTree, mask: Array | None) -> PyTree:

@@ -75,6 +75,8 @@ def _maps_over_time(eqn: JaxprEqn) -> bool:
     if name.startswith("random_"):  # other generators draw other bits under vmap
         dtypes = (str(atom.aval.dtype) for atom in (*eqn.invars, *eqn.outvars))  # type: ignore[attr-defined]
         return all(dtype == "key<fry>" for dtype in dtypes if dtype.startswith("key"))
+    if name == "conv_general_dilated":  # vmap merges time with its batch, which may be sharded
+        return not any(any(atom.aval.sharding.spec) for atom in eqn.invars)  # type: ignore[attr-defined]
     if name in ("rng_bit_generator", "rng_uniform", "pure_callback", "ffi_call"):
         return False
     return eqn.primitive in batching.fancy_primitive_batchers or any(jaxprs_in_params(eqn.params))

@@ -4,9 +4,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._core.arrays import PyTree
-from jaxrnn._loop.carry import Step
+from jaxrnn._core.arrays import Array, PyTree, blank_step
+from jaxrnn._loop.carry import Step, trace_step
 from jaxrnn._loop.options import Settings
+
+
+def untuned_scan(step: Step, state: Array, xs: PyTree, settings: Settings) -> tuple[Array, PyTree]:
+    """`plain_scan`, from a state that may not yet be sharded as the step's result is."""
+    step = jax.jit(step)  # so that it is traced once
+    (state,) = trace_step(step, state, blank_step(xs)).state
+    return plain_scan(step, state, xs, settings)
 
 
 def plain_scan(step: Step, state: PyTree, xs: PyTree, settings: Settings) -> tuple[PyTree, PyTree]:

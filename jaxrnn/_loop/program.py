@@ -112,6 +112,10 @@ def slots_read(ops: Sequence[Op], targets: Sequence[Slot]) -> set[Slot]:
     return {*targets, *(slot for op in needed_ops(ops, targets, ()) for slot in op.inputs)}
 
 
+def bytes_of(slots: Iterable[Slot]) -> int:
+    return sum(slot.type.size * slot.type.dtype.itemsize for slot in slots)
+
+
 def bytes_computed(ops: Sequence[Op], targets: Iterable[Slot], known: Collection[Slot]) -> int:
     """The size of every value on the way to the targets: the most that running it could hold."""
     equations = (

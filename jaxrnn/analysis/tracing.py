@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import get_opaque_trace_state
 
 from jaxrnn._core.arrays import Array, ArrayLike, PyTree
 from jaxrnn._core.checks import check_batch_axes
@@ -14,7 +15,7 @@ from jaxrnn._core.masks import choose, flip_time, zero_unless
 from jaxrnn.analysis._steps import has_state, has_step, run_by_step, step_of
 from jaxrnn.layers._entry import checked_call, compiled
 from jaxrnn.layers._running import changes_time
-from jaxrnn.layers.base import Layer
+from jaxrnn.layers.base import Cell, Layer
 from jaxrnn.layers.context import Context
 
 
@@ -154,10 +155,25 @@ def _trace_layer(
         state, (states, gates, ys) = run_by_step(step, layer, params, start, xs, None, ctx)
         states = states if ctx.mask is None else _held(start, states, ctx)
     if not has_step(layer):
-        state, ys = layer.apply(params, start, xs, ctx)
+        state, ys, gates = _whole(layer, params, start, xs, ctx)
     return state, LayerTrace(
         ctx._path, states, gates, ys if changes_time(layer) else zero_unless(ctx.mask, ys)
     )
+
+
+def _whole(layer: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> PyTree:
+    """The layer's own `apply`, and the sequences that it records outside any loop."""
+    gates: dict[str, PyTree] = {}
+    axes, outermost = (ctx._layout.num_steps, *ctx.batch_shape), get_opaque_trace_state()
+
+    def record(path: tuple[str, ...], value: PyTree) -> None:
+        is_sequence = all(jnp.shape(x)[: len(axes)] == axes for x in jax.tree.leaves(value))
+        if is_sequence and get_opaque_trace_state() == outermost:
+            name = "/".join(map(str, path[len(ctx._path) :]))
+            gates[numbered(name, gates)] = zero_unless(ctx.mask, value)
+
+    inner = ctx if isinstance(layer, Cell) else ctx.replace(_record=record)
+    return *layer.apply(params, state, xs, inner), gates
 
 
 def _held(start: PyTree, states: PyTree, ctx: Context) -> PyTree:

@@ -217,7 +217,7 @@ def dense_activation(step: Step, target: str) -> tuple[str, list[float]]:
     activation = step.layer.activation if isinstance(step.layer, Dense) else None
     if not callable(activation):
         return parse(activation)
-    known = [getattr(jax.nn, name) for name in ("softmax", "log_softmax", "silu", "mish")]
+    known = [getattr(jax.nn, name) for name in ("softmax", "log_softmax", "mish")]
     if activation not in (*known, jax.numpy.exp):
         raise ValueError(f"{target} cannot run {step.name}, which has activation={activation!r}")
     return activation.__name__, []

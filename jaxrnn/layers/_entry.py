@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxrnn._core.arrays import Array, ArrayLike, PyTree, blank_step
-from jaxrnn._core.checks import as_arrays, as_key, conform, describe, is_traced
-from jaxrnn._core.layout import Layout, Marks, as_marks, find_layout, local_values
+from jaxrnn._core.checks import as_arrays, as_key, conform, describe
+from jaxrnn._core.layout import Layout, Marks, as_marks, find_layout, local_real_steps, local_values
 from jaxrnn._loop import Options
 from jaxrnn.layers._notes import Check
 from jaxrnn.layers.base import Layer, check_depth, check_is_layer
@@ -95,7 +94,7 @@ def compiled(
     )
     for position, check in checks.pairs:
         values = local_values(jax.tree.leaves(call.xs)[position])
-        if values is not None and (is_real := _real_steps(layout, call.marks)) is not None:
+        if values is not None and (is_real := local_real_steps(layout, call.marks)) is not None:
             check(values[is_real])
     return result
 
@@ -125,17 +124,6 @@ def _traced(
         model, call.params, state, xs, ctx.replace(**vars(options)), *arrays, **dict(settings)
     )
     return result, _Checks(tuple(ctx._notes.checks))
-
-
-def _real_steps(layout: Layout, marks: Marks) -> np.ndarray | None:
-    """The mask in the caller's layout, or None if its values are not known."""
-    marks = marks._replace(reset=None)
-    if any(map(is_traced, marks)):
-        return None
-    if marks.lengths is None and marks.mask is None:
-        return np.ones(layout.shape_of(layout.batch_shape), bool)
-    with jax.ensure_compile_time_eval():
-        return local_values(layout.from_time_major(layout.mask_and_reset(marks)[0]))
 
 
 def begin(model: Layer, layout: Layout, call: Call) -> tuple[PyTree, PyTree, Context]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -65,25 +67,19 @@ def count_inputs(layer: Layer, x: PyTree, ctx: Context) -> int:
 
 def check_params(layer: Layer, params: Any, x: PyTree, ctx: Context, labels: list[str]) -> int:
     """Returns the input width that the params are for. `x` may be None, and `labels` absent."""
-    names, root = list(layer.declare_params(1)), ctx._name("params")
-    num_inputs = count_inputs(layer, x, ctx) if names and x is not None else None
+    num_inputs = count_inputs(layer, x, ctx) if x is not None and layer.declare_params(1) else None
+    given = params.items() if isinstance(params, Mapping) else ()
+    shapes = {name: p.shape for name, p in given if hasattr(p, "shape")}
+    width, root = _likeliest_width(layer, shapes, num_inputs), ctx._name("params")
+    names = list(declared := layer.declare_params(width))
     if not (isinstance(params, Mapping) and set(names) <= set(params) <= {*names, *labels}):
         raise ValueError(
             f"{root} must be a dict with keys {names + labels} for {ctx.name_of(layer)}, "
             f"but is {describe(params)}"
         )
-    for name in names:
-        if not hasattr(given := params[name], "shape"):
-            raise ValueError(f"{root}[{name!r}] must be an array, but is {describe(given)}")
-
-    def fits(name: str, width: int) -> bool:
-        return params[name].shape == tuple(layer.declare_params(width)[name].shape)
-
-    # Params that are right for another input width put the blame on the input.
-    first = params[names[0]].shape if names else ()
-    widths = [n for n in (num_inputs, *first[:1], 1) if n is not None]
-    width = next((n for n in widths if names and fits(names[0], n)), widths[0])
-    for name, (shape, _) in layer.declare_params(width).items():
+    for name, (shape, _) in declared.items():
+        if name not in shapes:
+            raise ValueError(f"{root}[{name!r}] must be an array, but is {describe(params[name])}")
         check_shape(params[name], tuple(shape), f"{root}[{name!r}] of {ctx.name_of(layer)}")
     if num_inputs not in (None, width):
         raise ValueError(
@@ -92,21 +88,41 @@ def check_params(layer: Layer, params: Any, x: PyTree, ctx: Context, labels: lis
     return width
 
 
+def _likeliest_width(layer: Layer, shapes: dict[str, Shape], num_inputs: int | None) -> int:
+    """Params that are right for another input width put the blame on the input."""
+
+    def declared(width: int) -> dict[str, Shape]:
+        return {name: tuple(shape) for name, (shape, _) in layer.declare_params(width).items()}
+
+    def count(shapes: dict[str, Shape]) -> int:
+        return sum(map(math.prod, shapes.values()))
+
+    if num_inputs is not None and declared(num_inputs) == shapes:
+        return num_inputs
+    total = count(shapes)
+    by_count = bisect.bisect_left(range(total + 1), total, 1, key=lambda n: count(declared(n)))
+    widths = [num_inputs, *(shape[0] for shape in shapes.values() if shape and shape[0]), by_count]
+    return min(
+        (width for width in widths if width is not None),
+        key=lambda width: len(declared(width).items() ^ shapes.items()),
+    )
+
+
 def input_shape(x: Array, ctx: Context) -> str:
     return f"{'x' if ctx._layout.time_axis is None else 'xs'} has shape {ctx.shape_of(x.shape)}"
 
 
 def product_dtype(params: Params, x: Array) -> DType:
     """The dtype of a layer's products and output: that of its input and matrices, promoted."""
-    return promoted_dtype(x, *(w for w in params.values() if w.ndim == 2))
+    return promoted_dtype(x, *(w for w in params.values() if w.ndim >= 2))
 
 
-def zero_state(cell: Layer, params: Params, x: Array, ctx: Context, size: int) -> Array:
-    """`[*batch, size]`, for a cell that takes one feature axis."""
+def zero_state(cell: Layer, params: Params, x: Array, ctx: Context, *sizes: int) -> Array:
+    """`[*batch, *sizes]`, for a cell that takes one feature axis."""
     cell.check_params(params, x, ctx)
     if x.ndim > len(ctx.batch_shape) + 1:
         raise ValueError(
             f"{ctx.name_of(cell)} takes one feature axis, but {input_shape(x, ctx)} and the "
             f"batch axes are {ctx.batch_shape}. {HOW_BATCH_AXES_ARE_FOUND}"
         )
-    return jnp.zeros_like(x, at_least_float32(product_dtype(params, x)), (*x.shape[:-1], size))
+    return jnp.zeros_like(x, at_least_float32(product_dtype(params, x)), (*x.shape[:-1], *sizes))

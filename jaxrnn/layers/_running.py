@@ -37,7 +37,7 @@ def changes_time(layer: Layer) -> bool:
 
 def reads_all_steps(layer: Layer, state: PyTree) -> bool:
     """Any other layer is taken to treat each step alone, and so can run on an ending."""
-    return bool(jax.tree.leaves(state)) or changes_time(layer)
+    return bool(jax.tree.leaves(state)) or layer.mixes_steps or changes_time(layer)
 
 
 def start(layer: Layer, params: PyTree, x: PyTree, ctx: Context) -> PyTree:

@@ -32,6 +32,8 @@ class Layer:
         handles_padding: set it if `apply` is right with anything in the padding, and returns zeros
             there. That saves two passes over the data.
         keeps_features: set it if the layer takes any shape and leaves each feature in its place.
+        mixes_steps: set it if the layer has no state but reads several steps, as a window does.
+            `last_output` then runs it on the sequence, and not on the ending of an earlier layer.
 
     Examples:
         >>> import dataclasses
@@ -48,6 +50,10 @@ class Layer:
 
     handles_padding: ClassVar[Any] = False
     keeps_features: ClassVar[Any] = False
+
+    @property
+    def mixes_steps(self) -> bool:
+        return any(layer.mixes_steps for layer in inner_layers(self))
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

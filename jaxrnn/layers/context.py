@@ -11,9 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._core.arrays import Array, DType, PyTree, Shape, blank_step
-from jaxrnn._core.layout import Layout
+from jaxrnn import matrix
+from jaxrnn._core.arrays import Array, ArrayLike, DType, PyTree, Shape, blank_step, gives_zeros
+from jaxrnn._core.checks import check_shape
+from jaxrnn._core.layout import Layout, Marks
 from jaxrnn._loop import BackendName, Options
+from jaxrnn._loop.carry import Step
 from jaxrnn.layers import _endings, _running
 from jaxrnn.layers._endings import Ending
 from jaxrnn.layers._notes import Notes, Runs
@@ -79,29 +82,50 @@ class Context:
         return _running.run(layer, params, state, xs, self._entering(xs, label))
 
     def loop(
-        self, step: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]], state: PyTree, xs: PyTree
+        self, step: Step, state: PyTree, xs: PyTree, part: Any = None
     ) -> tuple[PyTree, PyTree]:
-        """`time_loop`, with this call's masks, resets and options, and the layer's first state."""
-        restart = self.reset_state
-        if self.reset is not None and restart is None:
-            if self._running is None:
-                raise ValueError("ctx.loop cannot restart a layer that was not run by ctx.run")
-            restart = self.restart_state(*self._running)
+        """`time_loop`, with this call's masks, resets and options, and the layer's first state.
+
+        If `state` is only `state[part]` of the layer's, give `part`, for the resets.
+        """
         return run_steps(
             step,
             jax.tree.map(jnp.asarray, state),
             xs,
             num_steps=next((x.shape[0] for x in jax.tree.leaves(xs)), self._layout.num_steps),
-            mask=self.mask,
-            reset=self.reset,
-            reset_state=restart,
-            reverse=self._reverse,
-            flipped=self._flipped,
-            options=self._options,
-            name="step"
-            if self._running is None
-            else f"the step of {self.name_of(self._running[0])}",
+            reset_state=self._restart(part),
+            **self._loop_settings,
         )
+
+    def matrix_scan(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        state: Array,
+        *,
+        log_decay: ArrayLike | None = None,
+        erase: ArrayLike | None = None,
+        write: ArrayLike | None = None,
+        method: matrix.Method = None,
+        chunk_size: int | None = None,
+        part: Any = None,
+    ) -> tuple[Array, Array]:
+        """`matrix_scan`, with what `loop` takes from this call."""
+        steps = matrix.checked_steps(q, k, v, log_decay, erase, write)
+        matrix.check_method(method, chunk_size)
+        layout = Layout(q.shape[0], self.batch_shape, 0)
+        matrix.check_decays(steps.log_decay, layout, Marks(None, self.mask, None))
+        shape = (*self.batch_shape, *k.shape[-2:], v.shape[-1])
+        check_shape(steps.q, (q.shape[0], *shape[:-1]), "q", "[T, *batch, heads, K]")
+        # Restarting from zeros takes no products.
+        is_zero = self.reset is None or gives_zeros(lambda: self._restart(part))
+        restart = (
+            None if is_zero else matrix.checked_state(self._restart(part), shape, "reset_state")
+        )
+        state = matrix.checked_state(state, shape, "state")
+        choice: dict[str, Any] = {"method": method, "chunk_size": chunk_size}
+        return matrix.run_memory(steps, state, restart, **choice, **self._loop_settings)
 
     def last_output(
         self, layer: Layer, params: PyTree, state: PyTree, xs: PyTree, label: str | None = None
@@ -148,10 +172,10 @@ class Context:
             )
 
     def record(self, name: str, value: PyTree) -> PyTree:
-        """Names a value in `Cell.step`, such as a gate, for `analysis.trace`, and returns it.
+        """Names a value, such as a gate, for `analysis.trace`, and returns it.
 
-        The value must start with the batch axes, and not come from inside a `cond`, an inner loop
-        or `jax.checkpoint`. In any other call this does nothing.
+        It is `[*batch, ...]` in `Cell.step`, and `[T, *batch, ...]` in another layer's `apply`. It
+        must not come from inside a `cond`, an inner loop or `jax.checkpoint`.
         """
         if self._record is not None:
             self._record((*self._path, name), value)
@@ -203,6 +227,20 @@ class Context:
     def _entering(self, xs: PyTree, label: str | None) -> Context:
         ctx = self.following(xs)
         return ctx if label is None else ctx.child(label)
+
+    def _restart(self, part: Any) -> PyTree:
+        if self.reset is None:
+            return None
+        if self.reset_state is None and self._running is None:
+            raise ValueError("a loop cannot restart a layer that was not run by ctx.run")
+        whole = self.restart_state(*self._running) if self._running else self.reset_state
+        return whole if part is None else whole[part]
+
+    @property
+    def _loop_settings(self) -> dict[str, Any]:
+        name = "step" if self._running is None else f"the step of {self.name_of(self._running[0])}"
+        order = {"reverse": self._reverse, "flipped": self._flipped, "options": self._options}
+        return {"mask": self.mask, "reset": self.reset, "name": name} | order
 
     @property
     def _options(self) -> Options:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn import activations
-from jaxrnn._core.arithmetic import add_bias, normalize, product
+from jaxrnn._core.arithmetic import add_bias, normalize, normalize_rms, product
 from jaxrnn._core.arrays import Array, PyTree, at_least_float32, blank_step, promoted_dtype
-from jaxrnn._core.checks import check_count, describe
+from jaxrnn._core.checks import check_count, check_positive, describe
 from jaxrnn.layers._params import Param, Params, glorot, ones, product_dtype, zeros
 from jaxrnn.layers.base import Layer, check_flags, set_fields
 from jaxrnn.layers.context import Context
@@ -50,7 +50,7 @@ class Dense(Layer):
 
 @dataclasses.dataclass(frozen=True)
 class LayerNorm(Layer):
-    """Normalises the last axis: `y = (x - mean) / sqrt(variance + 1e-5) * scale + offset`.
+    """Normalises the last axis: `y = (x - mean) / sqrt(variance + epsilon) * scale + offset`.
 
     Its params are `scale` and `offset`, each `[I]`, which start at one and zero.
 
@@ -61,14 +61,46 @@ class LayerNorm(Layer):
         [[-1.0, 1.0]]
     """
 
+    _: dataclasses.KW_ONLY
+    epsilon: float = 1e-5
+
+    def __post_init__(self) -> None:
+        check_positive(self.epsilon, "epsilon")
+
     def declare_params(self, num_inputs: int) -> dict[str, Param]:
         return {"scale": Param((num_inputs,), ones), "offset": Param((num_inputs,), zeros)}
 
     def apply(self, params: Params, state: PyTree, xs: Array, ctx: Context) -> tuple[PyTree, Array]:
         self.check_params(params, blank_step(xs), ctx)
         dtype = promoted_dtype(xs, *params.values())
-        ys = normalize(xs.astype(at_least_float32(dtype)), params["scale"])
+        ys = normalize(xs.astype(at_least_float32(dtype)), params["scale"], self.epsilon)
         return state, add_bias(ys, params["offset"]).astype(dtype)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RMSNorm(Layer):
+    """Scales the last axis by its root mean square: `y = x / sqrt(mean(x**2) + epsilon) * scale`.
+
+    From Zhang and Sennrich 2019. Its param is `scale [I]`, which starts at one.
+
+    Examples:
+        >>> rnn.apply(rnn.RMSNorm(), {"scale": [1.0, 2.0]}, [[3.0, -3.0]])[1].round(3).tolist()
+        [[1.0, -2.0]]
+    """
+
+    epsilon: float = 1e-6
+
+    def __post_init__(self) -> None:
+        check_positive(self.epsilon, "epsilon")
+
+    def declare_params(self, num_inputs: int) -> dict[str, Param]:
+        return {"scale": Param((num_inputs,), ones)}
+
+    def apply(self, params: Params, state: PyTree, xs: Array, ctx: Context) -> tuple[PyTree, Array]:
+        self.check_params(params, blank_step(xs), ctx)
+        dtype = promoted_dtype(xs, params["scale"])
+        ys = normalize_rms(xs.astype(at_least_float32(dtype)), params["scale"], self.epsilon)
+        return state, ys.astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True)

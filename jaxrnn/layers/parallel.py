@@ -15,7 +15,7 @@ from jaxrnn._core.arrays import (
     Shape,
     at_least_float32,
 )
-from jaxrnn._core.checks import check_count, check_finite
+from jaxrnn._core.checks import check_count, check_divides, check_finite
 from jaxrnn.layers._params import (
     Param,
     Params,
@@ -238,3 +238,75 @@ class LRU(_Linear):
         dtype = product_dtype(params, x)
         y = product(h.real, params["c_re"], dtype) - product(h.imag, params["c_im"], dtype)
         return (y + per_feature(params["d"], y) * x.astype(y.dtype)).astype(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class RGLRU(_Linear):
+    """The real-gated linear recurrent unit, from `[..., I]` to `[..., H]`.
+
+    From De et al. 2024, "Griffin". The root keeps the state's size, however long the memory:
+
+        r  = sigmoid(x @ w_r + b_r)
+        i  = sigmoid(x @ w_i + b_i)
+        a  = exp(-8 * r * softplus(decay))
+        h' = a * h + sqrt(1 - a**2) * i * x
+
+    Its state and its output are `h'`. Its params are `b_r`, `b_i` and `decay [H]`, and `w_r` and
+    `w_i [num_heads, H / num_heads, H / num_heads]`, the blocks of two block-diagonal matrices. If I
+    is not H, x is first multiplied by `w_x [I, H]`. `exp(-softplus(decay))` starts between 0.9 and
+    0.999.
+
+    Args:
+        hidden_size: H.
+        num_heads: how many blocks, which must divide H.
+        method: as for `linear_scan`.
+
+    Examples:
+        >>> model, xs = rnn.RGLRU(8, num_heads=2), jnp.ones((5, 2, 8))
+        >>> params = rnn.init(model, jax.random.key(0), xs)
+        >>> params["w_r"].shape, rnn.apply(model, params, xs)[1].shape
+        ((2, 4, 4), (5, 2, 8))
+    """
+
+    hidden_size: int
+    _: dataclasses.KW_ONLY
+    num_heads: int = 1
+    method: Method = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count(self.num_heads, "num_heads")
+        check_divides(self.num_heads, "num_heads", self.hidden_size, "hidden_size")
+
+    def declare_params(self, num_inputs: int) -> dict[str, Param]:
+        size, block = self.hidden_size, self.hidden_size // self.num_heads
+        w = Param((self.num_heads, block, block), jax.nn.initializers.lecun_normal(batch_axis=0))
+        b, decay = Param((size,), zeros), Param((size,), self._initial_decay)
+        w_x = {} if num_inputs == size else {"w_x": Param((num_inputs, size), glorot)}
+        return w_x | {"w_r": w, "b_r": b, "w_i": w, "b_i": b, "decay": decay}
+
+    def _initial_decay(self, key: Array, shape: Shape, dtype: DType) -> Array:
+        squared_radius = jax.random.uniform(key, shape, dtype, 0.9**2, 0.999**2)
+        return jnp.log(jnp.expm1(-jnp.log(squared_radius) / 2))
+
+    def project(self, params: Params, x: Array) -> Array:
+        dtype = product_dtype(params, x)
+        return (product(x, params["w_x"], dtype) if "w_x" in params else x).astype(dtype)
+
+    def gates(self, params: Params, x: Array) -> dict[str, Array]:
+        def gate(w: Array, b: Array) -> Array:
+            pairs = zip(jnp.split(x, self.num_heads, axis=-1), w, strict=True)
+            z = jnp.concatenate([product(*pair, x.dtype) for pair in pairs], axis=-1)
+            return jax.nn.sigmoid(add_bias(z, b))
+
+        return {name: gate(params[f"w_{name}"], params[f"b_{name}"]) for name in "ri"}
+
+    def coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
+        r, i = self.gates(params, x).values()
+        log_a = -8 * r * jax.nn.softplus(per_feature(params["decay"], r))
+        return jnp.exp(log_a), _root(-jnp.expm1(2 * log_a)) * i * x.astype(i.dtype)
+
+
+def _root(x: Array) -> Array:
+    """At 0 its slope would be infinite, and that of the shut gate before it 0."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxrnn._core.arithmetic import add_bias, product
 from jaxrnn._core.arrays import Array
-from jaxrnn._core.checks import check_count, check_finite
+from jaxrnn._core.checks import check_count, check_divides, check_finite
 from jaxrnn.layers._params import (
     Param,
     Params,
@@ -82,10 +82,7 @@ class SLSTM(Cell):
         check_count(self.num_heads, "num_heads")
         check_flags(self)
         check_finite(self.forget_bias, "forget_bias")
-        if self.hidden_size % self.num_heads:
-            raise ValueError(
-                f"num_heads must divide hidden_size, {self.hidden_size}, but is {self.num_heads}"
-            )
+        check_divides(self.num_heads, "num_heads", self.hidden_size, "hidden_size")
 
     def declare_params(self, num_inputs: int) -> dict[str, Param]:
         width, head_size = 4 * self.hidden_size, self.hidden_size // self.num_heads

@@ -8,10 +8,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrnn._core.arrays import Array, ArrayLike, DType, PyTree, blank_step
 from jaxrnn._core.checks import as_arrays, as_key
-from jaxrnn._core.layout import Layout, as_lengths
+from jaxrnn._core.layout import Layout, as_lengths, check_length_range
 from jaxrnn._loop import BackendName, Options
 from jaxrnn.layers._entry import checked_call, checked_inputs, compiled
 from jaxrnn.layers.base import Layer, check_depth, check_is_layer
@@ -271,7 +272,8 @@ def output_lengths(model: Layer, lengths: ArrayLike) -> Array:
     """
     check_is_layer(model, "model")
     check_depth(model)
-    return jnp.asarray(model.output_lengths(as_lengths(lengths)))
+    check_length_range(lengths := as_lengths(lengths), np.iinfo(np.int32).max)
+    return jnp.asarray(model.output_lengths(lengths.astype(np.int32)))
 
 
 def _run(model: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> PyTree:

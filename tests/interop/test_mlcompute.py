@@ -99,7 +99,7 @@ def check(lists, depth=2, ways=2, names=USUAL, **fields):
 
 @pytest.mark.parametrize("first", range(len(FORMULAS)), ids=map(str, FORMULAS))
 def test_two_bidirectional_layers_with_peepholes_and_each_activation_in_each_place(first):
-    assert len(FORMULAS) == len(rnn.activations.NAMES) == 21
+    assert len(FORMULAS) == 21
     check(flat_lists(2, 2), names=(2 * list(FORMULAS))[first : first + 5])
 
 

@@ -13,7 +13,17 @@ from jaxrnn._loop.kernel.calls import Kernel
 from jaxrnn._loop.kernel.expressions import Axes, Buffer, Joined, Outer, Piece, Pieces, Role
 from jaxrnn._loop.kernel.rows import Row, Rows
 from jaxrnn._loop.loop import Loop
-from jaxrnn._loop.program import Kind, Slot, Values, among, bind, bytes_computed, evaluate, pick
+from jaxrnn._loop.program import (
+    Kind,
+    Slot,
+    Values,
+    among,
+    bind,
+    bytes_computed,
+    bytes_of,
+    evaluate,
+    pick,
+)
 from jaxrnn._loop.tiles import even_size
 
 _XLA_TILE_BYTES = 2**22
@@ -69,7 +79,7 @@ class _Step:
         prepared = {s for s in self.kernel.inputs if s.kind == Kind.INPUT} - set(program.x)
         self.rows.check_computed_once([*prepared, *self.by_xla])
         held = *program.x, *program.y, *program.state, *loop.recorded
-        if _bytes(prepared) > _MAX_PREPARED * _bytes(held):
+        if bytes_of(prepared) > _MAX_PREPARED * bytes_of(held):
             raise Refusal("XLA would have to keep a large function of the input for every step")
         slots = [*self.kernel.inputs, *(buffer.slot for buffer in self.results)]
         everywhere = frozenset().union(*(slot.type.mat.varying for slot in slots))
@@ -200,7 +210,3 @@ def _computed_by_xla(
         values = jax.lax.map(lambda x: evaluate(rows.ops, stepwise, fixed | x), xs, batch_size=size)
         found |= bind(stepwise, values)
     return found
-
-
-def _bytes(slots: Any) -> int:
-    return sum(slot.type.size * slot.type.dtype.itemsize for slot in slots)

@@ -2,13 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterable
 
 from jax import lax
 
 from jaxrnn._loop.backend import Target
 from jaxrnn._loop.loop import Loop
-from jaxrnn._loop.program import Slot, bytes_computed
+from jaxrnn._loop.program import Slot, bytes_computed, bytes_of
 from jaxrnn._loop.sites import Site, Term
 from jaxrnn._loop.tiles import even_size, skips_padding
 
@@ -27,10 +26,10 @@ def tile_size(loop: Loop, target: Target) -> int:
     # A tile holds the sites' results, their operands, and all that leads from the tape to those.
     operands = [term.operand for site in loop.sites for term in site.terms]
     known = loop.program.inputs + loop.recorded
-    step_bytes = _size(site.result for site in loop.sites)
+    step_bytes = bytes_of(site.result for site in loop.sites)
     step_bytes += bytes_computed(loop.program.ops, operands, known)
-    step_bytes = max(step_bytes, _size(set(operands)))
-    weight_bytes = _size(term.weight for site in loop.sites for term in site.terms)
+    step_bytes = max(step_bytes, bytes_of(set(operands)))
+    weight_bytes = bytes_of(term.weight for site in loop.sites for term in site.terms)
     # Each tile passes over the weights' gradients, which must be a small part of its work.
     budget = max(_CPU_TILE_BYTES if target.lone_cpu else _DEVICE_TILE_BYTES, 2 * weight_bytes)
     longest = min(max(budget // max(step_bytes, 1), 1), num_steps)
@@ -53,7 +52,10 @@ def joins_products(site: Site, target: Target) -> bool:
     if len({_product_settings(term) for term in site.terms}) > 1:
         return False
     rows = _rows(site.terms[0])
-    if _size(term.weight for term in site.terms) > 2 * _CORE_CACHE_BYTES and rows < _EFFICIENT_ROWS:
+    if (
+        bytes_of(term.weight for term in site.terms) > 2 * _CORE_CACHE_BYTES
+        and rows < _EFFICIENT_ROWS
+    ):
         return False
     extra, total = (
         rows * sum(t.weight.type.size for t in ts) for ts in (site.input_terms, site.terms)
@@ -100,7 +102,3 @@ def _product_settings(term: Term) -> tuple[object, ...]:
 
 def _rows(term: Term) -> int:
     return math.prod(term.operand.type.shape[:-1])
-
-
-def _size(slots: Iterable[Slot]) -> int:
-    return sum(slot.type.size * slot.type.dtype.itemsize for slot in slots)

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from jaxrnn import graph
-from jaxrnn._core.arithmetic import LAYER_NORM_EPSILON
 from jaxrnn._core.arrays import PyTree
 from jaxrnn._core.extras import require
 from jaxrnn.interop._places import Classic, state_sizes
@@ -169,9 +168,9 @@ class _Writer:
                 # Gather would wrap a negative id, but it refuses one that is too large.
                 ids = op("Where", op("Less", ids, np.int64(0)), np.int64(vocab_size), ids)
                 return op("Gather", params["table"], ids)
-            case LayerNorm():
+            case LayerNorm(epsilon=epsilon):
                 weights = params["scale"], params["offset"]
-                return op("LayerNormalization", x, *weights, epsilon=LAYER_NORM_EPSILON)
+                return op("LayerNormalization", x, *weights, epsilon=float(epsilon))
             case cell if isinstance(cell, Classic):
                 y, *end = write_cell(self.builder, step, x, self.lengths, self._start(step))
                 self.ends[step.place[0]].append(end)

@@ -13,7 +13,6 @@ from torch.nn import functional
 from torch.nn.utils import rnn as packing
 
 from jaxrnn import graph
-from jaxrnn._core.arithmetic import LAYER_NORM_EPSILON
 from jaxrnn._core.checks import check_shape, describe
 from jaxrnn._core.layout import as_lengths, check_length_range
 from jaxrnn.interop._assemble import to_numpy, two_biases
@@ -135,8 +134,8 @@ def _module(step: Step) -> nn.Module:
             return _holding(
                 nn.Embedding(vocab_size, size, device="meta"), {"weight": params["table"]}
             )
-        case LayerNorm():
-            norm = nn.LayerNorm(width, LAYER_NORM_EPSILON, device="meta")
+        case LayerNorm(epsilon=epsilon):
+            norm = nn.LayerNorm(width, float(epsilon), device="meta")
             return _holding(norm, {"weight": params["scale"], "bias": params["offset"]})
     return _recurrent([step])
 

@@ -25,6 +25,7 @@ from jaxrnn.interop._assemble import (
     trained,
 )
 from jaxrnn.interop._sources import is_path, naming_file, pick, remind
+from jaxrnn.interop.torch._mixers import kind_of, read_mixer
 from jaxrnn.layers.base import Layer
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman
 
@@ -41,7 +42,9 @@ def from_torch(
 ) -> tuple[Layer, PyTree]:
     """Converts the `LSTM`, `GRU` or `RNN`, or the cell, in a PyTorch model to `(model, params)`.
 
-    The layers around it are left out. For `batch_first`, give `apply` `time_major=False`.
+    It also takes the modules `Mamba2Mixer` and `Qwen3NextGatedDeltaNet` of transformers, though not
+    their state dicts. The layers around it are left out. For `batch_first`, and for those two, give
+    `apply` `time_major=False`.
 
     Args:
         source: a module; a state dict, at any depth in other dicts; or the path of a safetensors
@@ -76,11 +79,15 @@ def from_torch(
             networks = _in_dict(content, nonlinearity, dropout or 0.0)
         elif isinstance(content, require("torch").nn.Module):
             networks = _in_module(content, nonlinearity, dropout)
+            if not networks or name is not None:
+                networks |= _mixers_in(content, nonlinearity, dropout)
         else:
             raise ValueError(
                 f"source must be a module, a state dict or a path, but is {describe(content)}"
             )
         hint = "no tensor is named like 'weight_ih'. Give a scripted module's state_dict()"
+        if isinstance(content, Mapping) and any(str(key).endswith("A_log") for key in content):
+            hint = "the weights of a matrix memory do not record its heads: give the module"
         return finished(pick(networks, name, hint))
 
 
@@ -153,6 +160,18 @@ def _in_module(
         elif isinstance(module, nn.RNNBase | nn.RNNCellBase):
             networks[name] = functools.partial(convert, name, module)
     return networks
+
+
+def _mixers_in(
+    root: Any, nonlinearity: str | None, dropout: float | None
+) -> dict[str, Callable[[], Converted]]:
+    def convert(name: str, module: Any) -> Converted:
+        where = f"{type(module).__name__} {name!r}" if name else type(module).__name__
+        if nonlinearity or dropout:
+            raise ValueError(f"{where} has no nonlinearity and no dropout to set")
+        return read_mixer(module, where)
+
+    return {n: functools.partial(convert, n, m) for n, m in root.named_modules() if kind_of(m)}
 
 
 def _is_weight(key: str) -> bool:

@@ -1,0 +1,62 @@
+"""What the blocks share."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrnn._core.arithmetic import per_feature
+from jaxrnn._core.arrays import Array, DType, PyTree, Shape, regroup
+from jaxrnn.layers._params import Initializer, Params, product_dtype
+from jaxrnn.layers.base import Layer
+from jaxrnn.layers.context import Context
+from jaxrnn.layers.convolution import Conv1D
+
+# Uniform within 1 / sqrt(inputs), as the authors' code leaves its matrices.
+by_inputs: Initializer = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+
+
+def log_of_uniform(low: float, high: float) -> Initializer:
+    return lambda key, shape, dtype: jnp.log(jax.random.uniform(key, shape, dtype, low, high))
+
+
+def initial_dt_bias(key: Array, shape: Shape, dtype: DType) -> Array:
+    """Its softplus is log-uniform from 0.001 to 0.1."""
+    dt = jnp.exp(jax.random.uniform(key, shape, dtype, math.log(0.001), math.log(0.1)))
+    return jnp.log(jnp.expm1(dt))
+
+
+def log_decay_of(dt: Array, params: Params) -> Array:
+    return -jnp.exp(per_feature(params["a_log"], dt)) * dt
+
+
+def blocks(z: Array, *widths: int) -> list[Array]:
+    return jnp.split(z, np.cumsum(widths[:-1]), axis=-1)
+
+
+def heads(z: Array, count: int) -> Array:
+    return regroup(z, z.ndim - 1, z.ndim, (count, z.shape[-1] // count))
+
+
+def joined(z: Array) -> Array:
+    return regroup(z, z.ndim - 2, z.ndim, (z.shape[-2] * z.shape[-1],))
+
+
+def shared(z: Array, num_groups: int, num_heads: int) -> Array:
+    """`[..., groups * n]` as `[..., heads, n]`, where neighbouring heads read the same group."""
+    grouped = jnp.stack([heads(z, num_groups)] * (num_heads // num_groups), axis=-2)
+    return regroup(grouped, z.ndim - 1, z.ndim + 1, (num_heads,))
+
+
+def short_convolution(
+    block: Layer, params: Params, state: PyTree, xs: Array, z: Array, ctx: Context
+) -> tuple[PyTree, Array]:
+    """The new `state["conv"]`, and `silu` of a causal convolution of each feature of `z`."""
+    size, _, width = params["w_conv"].shape
+    own = {"w": params["w_conv"]} | ({"b": params["b_conv"]} if "b_conv" in params else {})
+    layer = Conv1D(width, size, groups=width, bias="b" in own, activation="silu")
+    if ctx.reset is not None:
+        ctx = ctx.replace(reset_state=ctx.restart_state(block, params, xs))
+    inputs, ys = ctx.run(layer, own, state["conv"], z.astype(product_dtype(params, xs)), "conv")
+    return inputs, ys.astype(z.dtype)

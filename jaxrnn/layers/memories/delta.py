@@ -1,0 +1,129 @@
+"""Gated DeltaNet."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrnn._core.arithmetic import add_bias, normalize_rms, product
+from jaxrnn._core.arrays import Array, PyTree
+from jaxrnn._core.checks import check_count, check_divides, check_positive
+from jaxrnn.layers._params import Param, Params, ones, product_dtype, zero_state
+from jaxrnn.layers.base import Layer, check_flags
+from jaxrnn.layers.context import Context
+from jaxrnn.layers.memories import _parts
+from jaxrnn.layers.memories._parts import blocks, by_inputs, heads, joined, shared
+
+
+@dataclasses.dataclass(frozen=True)
+class GatedDeltaNet(Layer):
+    """The Gated DeltaNet block, from `[..., I]` to `[..., I]`.
+
+    From Yang et al. 2025, "Gated Delta Networks". A write replaces what its key held. For each
+    head, with `conv` a causal convolution of each feature:
+
+        q, k, v, z, b, dt = the column blocks of x @ w_x
+        q, k, v = silu(conv([q, k, v], w_conv))
+        q, k    = q / norm(q) / sqrt(K), k / norm(k)
+        decay   = exp(-exp(a_log) * softplus(dt + dt_bias))
+        S       = decay * S
+        S       = S + sigmoid(b) * outer(k, v - k @ S)
+        y       = (rms_norm(q @ S) * scale * silu(z)) @ w_out
+
+    With N heads and G key heads, q and k have GK columns, v and z have NV, and b and dt have N. The
+    params are `w_x`, `w_conv [conv_size, 1, 2GK + NV]`, `a_log` and `dt_bias [N]`, `scale [V]` and
+    `w_out [NV, I]`. The state is a dict: S as "memory" `[*batch, N, K, V]`, and the convolution's
+    last inputs as "conv". `exp(a_log)` starts uniform up to 16, and `softplus(dt_bias)` log-uniform
+    from 0.001 to 0.1.
+
+    Args:
+        num_heads: N.
+        key_size: K.
+        value_size: V, by default K.
+        conv_size: the steps in the convolution's window.
+        negative_eigenvalues: double `sigmoid(b)`, so that a write can flip a sign, as parity needs.
+        num_key_heads: G, by default N, which it must divide. Neighbouring heads share q and k.
+        epsilon: added to the mean square in `rms_norm`.
+
+    Examples:
+        >>> model, xs = rnn.GatedDeltaNet(2, 4), jnp.ones((5, 3, 6))
+        >>> state, ys = rnn.apply(model, rnn.init(model, jax.random.key(0), xs), xs)
+        >>> state["memory"].shape, ys.shape
+        ((3, 2, 4, 4), (5, 3, 6))
+    """
+
+    num_heads: int
+    key_size: int
+    value_size: int | None = None
+    _: dataclasses.KW_ONLY
+    conv_size: int = 4
+    negative_eigenvalues: bool = False
+    num_key_heads: int | None = None
+    epsilon: float = 1e-6
+
+    def __post_init__(self) -> None:
+        for name in "num_heads", "key_size", "conv_size":
+            check_count(getattr(self, name), name)
+        for name in "value_size", "num_key_heads":
+            check_count(getattr(self, name), name, optional=True)
+        check_divides(self._key_heads, "num_key_heads", self.num_heads, "num_heads")
+        check_positive(self.epsilon, "epsilon")
+        check_flags(self)
+
+    @property
+    def _key_heads(self) -> int:
+        return self.num_key_heads or self.num_heads
+
+    @property
+    def _value_size(self) -> int:
+        return self.value_size or self.key_size
+
+    @property
+    def _widths(self) -> tuple[int, int, int]:
+        """Of q, k and v."""
+        keys = self._key_heads * self.key_size
+        return keys, keys, self.num_heads * self._value_size
+
+    def declare_params(self, num_inputs: int) -> dict[str, Param]:
+        mixed, values = sum(self._widths), self._widths[2]
+        return {
+            "w_x": Param((num_inputs, mixed + values + 2 * self.num_heads), by_inputs),
+            "w_conv": Param((self.conv_size, 1, mixed), by_inputs),
+            "a_log": Param((self.num_heads,), _parts.log_of_uniform(0.01, 16)),
+            "dt_bias": Param((self.num_heads,), _parts.initial_dt_bias),
+            "scale": Param((self._value_size,), ones),
+            "w_out": Param((values, num_inputs), by_inputs),
+        }
+
+    def initial_state(self, params: Params, x: Array, ctx: Context) -> PyTree:
+        memory = zero_state(self, params, x, ctx, self.num_heads, self.key_size, self._value_size)
+        inputs = zero_state(self, params, x, ctx, self.conv_size - 1, sum(self._widths))
+        return {"conv": inputs if self.conv_size > 1 else (), "memory": memory}
+
+    def apply(self, params: Params, state: PyTree, xs: Array, ctx: Context) -> tuple[PyTree, Array]:
+        dtype, count = product_dtype(params, xs), self.num_heads
+        columns = product(xs, params["w_x"], dtype)
+        mixed, z, b, dt = blocks(columns, sum(self._widths), self._widths[2], count, count)
+        inputs, mixed = _parts.short_convolution(self, params, state, xs, mixed, ctx)
+        q, k, v = blocks(mixed, *self._widths)
+        q, k = (_of_unit_length(shared(x, self._key_heads, count)) for x in (q, k))
+        log_decay = _parts.log_decay_of(jax.nn.softplus(add_bias(dt, params["dt_bias"])), params)
+        beta = ctx.record("beta", jax.nn.sigmoid(b) * (2 if self.negative_eigenvalues else 1))
+        ctx.record("decay", jnp.exp(log_decay))
+        memory, ys = ctx.matrix_scan(
+            q / float(self.key_size) ** 0.5,
+            k,
+            heads(v, count),
+            state["memory"],
+            log_decay=log_decay,
+            erase=beta,
+            write=beta,
+            part="memory",
+        )
+        ys = joined(normalize_rms(ys, params["scale"], self.epsilon)) * jax.nn.silu(z)
+        return {"conv": inputs, "memory": memory}, product(ys, params["w_out"], dtype).astype(dtype)
+
+
+def _of_unit_length(x: Array) -> Array:
+    return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + 1e-6)

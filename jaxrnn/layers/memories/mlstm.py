@@ -1,0 +1,127 @@
+"""The LSTM with a matrix for its memory."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxrnn._core.arithmetic import add_bias, normalize, product
+from jaxrnn._core.arrays import Array, DType, PyTree, Shape
+from jaxrnn._core.checks import check_count, check_positive
+from jaxrnn.layers._params import Param, Params, ones, product_dtype, zero_state, zeros
+from jaxrnn.layers.base import Layer
+from jaxrnn.layers.context import Context
+from jaxrnn.layers.memories._parts import blocks, heads, joined
+
+_GATE_CAP = 15.0
+
+
+@dataclasses.dataclass(frozen=True)
+class MLSTM(Layer):
+    """The mLSTM block, from `[..., I]` to `[..., I]`.
+
+    From Beck et al. 2025, "xLSTM 7B", which has no convolution. It reads a weighted mean of the
+    values, and the stabiliser `m` keeps the exponentials finite. For each head:
+
+        q, k, v, o = the column blocks of x @ w_x
+        i, f = the two column blocks of 15 * tanh((x @ w_gates + b_gates) / 15)
+        m'   = max(log(sigmoid(f)) + m, i)
+        S    = sigmoid(f) * exp(m - m') * S + exp(i - m') * outer(k, [v, 1])
+        c, n = q @ S / sqrt(K), cut before its last column
+        h    = c / (max(abs(n), exp(-m')) + 1e-6)
+        y    = (layer_norm(h) * scale * sigmoid(o)) @ w_out
+
+    With N heads, q and k have NK columns, and v and o have NV. The params are `w_x`,
+    `w_gates [I, 2N]`, `b_gates [2N]`, `scale [NV]` and `w_out [NV, I]`. The state is a dict of
+    "memory" `[*batch, N, K, V + 1]` and "m" `[*batch, N]`. The gates start at their biases: -10 for
+    i, and from 3 to 6 for f.
+
+    Args:
+        num_heads: N.
+        key_size: K.
+        value_size: V, by default K.
+        epsilon: added to the variance in `layer_norm`.
+
+    Examples:
+        >>> model, xs = rnn.MLSTM(2, 4, 8), jnp.ones((5, 3, 6))
+        >>> state, ys = rnn.apply(model, rnn.init(model, jax.random.key(0), xs), xs)
+        >>> state["memory"].shape, ys.shape
+        ((3, 2, 4, 9), (5, 3, 6))
+    """
+
+    num_heads: int
+    key_size: int
+    value_size: int | None = None
+    _: dataclasses.KW_ONLY
+    epsilon: float = 1e-6
+
+    def __post_init__(self) -> None:
+        check_count(self.num_heads, "num_heads")
+        check_count(self.key_size, "key_size")
+        check_count(self.value_size, "value_size", optional=True)
+        check_positive(self.epsilon, "epsilon")
+
+    @property
+    def _value_size(self) -> int:
+        return self.value_size or self.key_size
+
+    @property
+    def _widths(self) -> tuple[int, ...]:
+        """Of q, k, v and o."""
+        keys, values = self.num_heads * self.key_size, self.num_heads * self._value_size
+        return keys, keys, values, values
+
+    def declare_params(self, num_inputs: int) -> dict[str, Param]:
+        small = jax.nn.initializers.normal((2 / (5 * max(num_inputs, 1))) ** 0.5)
+        return {
+            "w_x": Param((num_inputs, sum(self._widths)), small),
+            "w_gates": Param((num_inputs, 2 * self.num_heads), zeros),
+            "b_gates": Param((2 * self.num_heads,), self._initial_biases),
+            "scale": Param((self._widths[2],), ones),
+            "w_out": Param((self._widths[2], num_inputs), small),
+        }
+
+    def _initial_biases(self, key: Array, shape: Shape, dtype: DType) -> Array:
+        count = self.num_heads
+        return jnp.concatenate(
+            [jnp.full(count, -10, dtype), jnp.linspace(3, 6, count, dtype=dtype)]
+        )
+
+    def initial_state(self, params: Params, x: Array, ctx: Context) -> PyTree:
+        shape = self.num_heads, self.key_size, self._value_size + 1
+        return {
+            "memory": zero_state(self, params, x, ctx, *shape),
+            "m": zero_state(self, params, x, ctx, self.num_heads),
+        }
+
+    def apply(self, params: Params, state: PyTree, xs: Array, ctx: Context) -> tuple[PyTree, Array]:
+        dtype, count = product_dtype(params, xs), self.num_heads
+        q, k, v, o = blocks(product(xs, params["w_x"], dtype), *self._widths)
+        q, k, v = (heads(x, count) for x in (q, k, v))
+        gates = add_bias(product(xs, params["w_gates"], dtype), params["b_gates"])
+        i, f = blocks(_GATE_CAP * jnp.tanh(gates / _GATE_CAP), count, count)
+        last_m, (m, log_f, log_i) = ctx.loop(
+            _stabilise, state["m"], (jax.nn.log_sigmoid(f), i), part="m"
+        )
+        ctx.record("f", jnp.exp(log_f))
+        memory, read = ctx.matrix_scan(
+            q / float(self.key_size) ** 0.5,
+            k,
+            jnp.concatenate([v, jnp.ones_like(v[..., :1])], axis=-1),
+            state["memory"],
+            log_decay=log_f,
+            write=ctx.record("i", jnp.exp(log_i)),
+            part="memory",
+        )
+        c, n = read[..., :-1], read[..., -1:]
+        h = c / (jnp.maximum(abs(n), jnp.exp(-m)[..., None]) + 1e-6)
+        h = joined(normalize(h, heads(params["scale"], count), self.epsilon))
+        ys = product(h * ctx.record("o", jax.nn.sigmoid(o)), params["w_out"], dtype)
+        return {"memory": memory, "m": last_m}, ys.astype(dtype)
+
+
+def _stabilise(m: Array, gates: tuple[Array, Array]) -> tuple[Array, tuple[Array, ...]]:
+    log_f, log_i = gates
+    kept = log_f + m
+    m = jnp.maximum(kept, log_i)
+    return m, (m, kept - m, log_i - m)
