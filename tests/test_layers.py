@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import re
 
 import jax
 import jax.numpy as jnp
@@ -92,6 +93,14 @@ def test_params_depend_on_the_key_and_the_label_but_not_on_steps_batch_or_layout
     assert not np.allclose(params["0"]["forward"]["w_x"], params["0"]["backward"]["w_x"])
     assert not np.allclose(params["1"]["w"], params["2"]["w"])
     assert not np.allclose(params["1"]["w"], rnn.init(model, jax.random.key(1), XS)["1"]["w"])
+
+
+def test_init_factors_one_matrix_at_a_time():
+    """Batches of them, in two layers at once, would leave two cores waiting for each other."""
+    init = jax.jit(jax.vmap(lambda key: rnn.init(rnn.LSTM(5), key, normal(1, 2))))
+    program = init.lower(jax.random.split(KEY, 3)).as_text()
+    factored = re.findall(r"custom_call @lapack.*: \(tensor<(\w+)xf\d\d>", program)
+    assert set(factored) == {"5x5"}
 
 
 @each("model", MODELS)

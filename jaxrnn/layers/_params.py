@@ -40,10 +40,20 @@ class Param(NamedTuple):
 
 def orthogonal_blocks(num_blocks: int) -> Initializer:
     def initialize(key: Array, shape: Shape, dtype: DType) -> Array:
-        blocks = jax.random.orthogonal(key, shape[0], (num_blocks,), dtype, shape[1] // num_blocks)
+        rows, columns = shape[0], shape[1] // num_blocks
+        drawn = jax.random.normal(key, (num_blocks, max(rows, columns), min(rows, columns)), dtype)
+        blocks = jax.vmap(_orthonormal_columns)(drawn)
+        blocks = blocks.mT if rows < columns else blocks
         return jnp.concatenate(list(blocks), axis=1)
 
     return initialize
+
+
+@jax.custom_batching.sequential_vmap
+def _orthonormal_columns(matrix: Array) -> Array:
+    """One at a time: a batch waits for XLA's threads, so two at once deadlock on two cores."""
+    q, r = jnp.linalg.qr(matrix)
+    return q * jnp.sign(jnp.diagonal(r))[None]
 
 
 def block_bias(*values: float) -> Initializer:
