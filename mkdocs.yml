@@ -50,6 +50,8 @@ nav:
       - Classify sequences: recipes/classify.md
       - Forecast a series: recipes/forecast.md
       - Decode with attention: recipes/attention.md
+      - Speech, with CTC: recipes/speech.md
+      - Learn online: recipes/online.md
       - A recurrent policy: recipes/policy.md
       - A new cell, as an ensemble: recipes/ensemble.md
       - bfloat16, resuming, serving: recipes/serve.md
@@ -62,6 +64,7 @@ nav:
       - matrix-memories.md
       - writing-a-cell.md
       - graphs.md
+      - generating.md
       - analysis.md
       - saving.md
       - distributed.md
@@ -75,6 +78,7 @@ nav:
   - Reference:
       - api/running.md
       - api/layers.md
+      - api/jobs.md
       - api/extending.md
       - api/graphs.md
       - api/tools.md

@@ -6,11 +6,11 @@ import os
 
 import jax
 
-from benchmarks import backends, linear, memories, own_cells, peers, resources
+from benchmarks import backends, language, linear, memories, own_cells, peers, resources
 from benchmarks.workloads import SUITES
 
 PARTS = (
-    *("peers", "cells", "backends", "linear", "matrix"),
+    *("peers", "cells", "backends", "linear", "matrix", "language"),
     *("memory", "compile", "scaling", "padding", "step"),
 )
 
@@ -39,6 +39,7 @@ def main() -> None:
         ),
         "linear": lambda: (linear.report_cells(args.seconds), linear.report_scans(args.seconds)),
         "matrix": lambda: (memories.report(args.seconds), memories.report_step(args.seconds)),
+        "language": lambda: (language.report_generation(args.seconds), language.report_training()),
         "memory": resources.report_memory,
         "compile": resources.report_compile_time,
         "scaling": lambda: resources.report_scaling(args.seconds),

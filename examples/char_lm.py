@@ -1,16 +1,12 @@
-"""Trains an LSTM to predict the next character of a text, and writes a sample."""
+"""Trains a network to predict the next character of a text, and writes a sample."""
 
 import argparse
-import collections
-import itertools
-import math
 import pathlib
 import sys
 import unicodedata
 from pydoc_data.topics import topics
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from tqdm import trange
@@ -20,6 +16,11 @@ import jaxrnn as rnn
 BATCH, CHUNK = 32, 48  # the text is read in BATCH streams, CHUNK characters at a time
 MIN_LENGTH = 2000  # enough for one chunk of every stream, beside the held-out tenth
 MAX_HELD_OUT = 100_000
+BLOCKS = {
+    "delta": rnn.GatedDeltaNet(4, 32),
+    "mamba2": rnn.Mamba2(4, 32, 32),
+    "mlstm": rnn.MLSTM(4, 32),
+}
 
 
 def read_text(path):
@@ -40,89 +41,74 @@ def read_text(path):
     return unicodedata.normalize("NFC", text)  # some systems store an accent apart from its letter
 
 
-def bigram_bits(train, held_out, vocab_size):
-    """Bits per character from counts of pairs, each raised by 0.1 so that none is impossible."""
-    pairs, singles = collections.Counter(itertools.pairwise(train)), collections.Counter(train)
-    return -np.mean(
-        [
-            math.log2((pairs[a, b] + 0.1) / (singles[a] + 0.1 * vocab_size))
-            for a, b in itertools.pairwise(held_out)
-        ]
-    )
+def network(size, mixer):
+    body = rnn.Stack([rnn.WeightDrop(rnn.LSTM(256), 0.1), rnn.Dense(32)])
+    if mixer != "lstm":
+        body = rnn.Stack([rnn.Residual(rnn.Stack([rnn.RMSNorm(), BLOCKS[mixer]]))] * 2)
+    return rnn.Tied(rnn.Embedding(size, 32), body)
 
 
-def bits(model, params, state, ids):
+def bigram_bits(train, held_out, size):
+    counts = np.full((size, size), 0.1)  # so that no pair is impossible
+    np.add.at(counts, (train[:-1], train[1:]), 1)
+    return -np.log2(counts / counts.sum(1, keepdims=True))[held_out[:-1], held_out[1:]].mean()
+
+
+def bits(params, model, state, ids, key=None):
     """The mean bits for each of `ids[1:]` given those before it, and the state afterwards."""
-    state, logits = rnn.apply(model, params, ids[:-1], state=state)
-    nats = optax.softmax_cross_entropy_with_integer_labels(logits, ids[1:]).mean()
-    return nats / math.log(2), state
+    state, logits = rnn.apply(model, params, ids[:-1], state=state, key=key)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, ids[1:]).mean() / np.log(
+        2
+    ), state
 
 
-def train(model, ids, num_updates, key):
-    streams = ids[: len(ids) // BATCH * BATCH].reshape(BATCH, -1).T
+def train(model, params, ids, num_updates):
     schedule = optax.linear_schedule(1e-2, 0, num_updates // 2 + 1, num_updates // 2)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
 
     @jax.jit
-    def update(params, opt_state, state, chunk):
-        gradient = jax.value_and_grad(bits, argnums=1, has_aux=True)
-        (loss, state), grads = gradient(model, params, state, chunk)
+    def update(params, opt_state, state, chunk, seed):
+        grads, state = jax.grad(bits, has_aux=True)(
+            params, model, state, chunk, jax.random.key(seed)
+        )
         updates, opt_state = optimizer.update(grads, opt_state)
-        return optax.apply_updates(params, updates), opt_state, state, loss
+        return optax.apply_updates(params, updates), opt_state, state
 
-    params = rnn.init(model, key, streams[:CHUNK])
+    streams = ids[: len(ids) // BATCH * BATCH].reshape(BATCH, -1).T
     opt_state, blank = optimizer.init(params), rnn.initial_state(model, params, streams[0])
-    starts = itertools.cycle(range(0, len(streams) - CHUNK, CHUNK))
-    progress = trange(num_updates, desc="training", disable=None)  # only on a terminal
-    for _, start in zip(progress, starts, strict=False):
-        if start == 0:  # otherwise each chunk goes on from the state that the last one left
-            state = blank
+    for number in trange(num_updates, desc="training", disable=None):  # a bar only on a terminal
+        if (start := number % ((len(streams) - 1) // CHUNK) * CHUNK) == 0:
+            state = blank  # otherwise each chunk goes on from the state that the last one left
         chunk = streams[start : start + CHUNK + 1]
-        params, opt_state, state, loss = update(params, opt_state, state, chunk)
-        progress.set_postfix(bits=f"{loss:.2f}", refresh=False)
+        params, opt_state, state = jax.block_until_ready(
+            update(params, opt_state, state, chunk, number)
+        )
     return params
-
-
-def sample(model, params, first_id, length, key):
-    def next_character(carry, key):
-        state, logits = rnn.step(model, params, *carry)
-        drawn = jax.random.categorical(key, logits / 0.7)  # a little more cautious than the model
-        return (state, drawn), drawn
-
-    start = rnn.initial_state(model, params, first_id), first_id
-    return rnn.time_loop(next_character, start, jax.random.split(key, length))[1]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "file", nargs="?", type=pathlib.Path, help="UTF-8 text (default: Python's help)"
-    )
+    parser.add_argument("file", nargs="?", type=pathlib.Path, help="UTF-8; default: Python's help")
     parser.add_argument("--updates", type=int, help="default: 900, or ten passes over a short text")
+    parser.add_argument("--mixer", choices=["lstm", *BLOCKS], default="lstm")
     args = parser.parse_args()
     if args.updates is not None and args.updates < 1:
         parser.error("--updates must be at least 1")
 
-    text = read_text(args.file)
-    alphabet = sorted(set(text))
-    index = {character: i for i, character in enumerate(alphabet)}
-    ids = np.array([index[character] for character in text], np.int32)
-    split = len(text) - min(len(text) // 10, MAX_HELD_OUT)
-    print(f"training on {split:,} characters, and holding out {len(text) - split:,}")
+    alphabet, ids = np.unique(list(map(ord, read_text(args.file))), return_inverse=True)
+    seen, held_out = np.split(ids, [-min(len(ids) // 10, MAX_HELD_OUT)])
+    print(f"training on {len(seen):,} characters, and holding out {len(held_out):,}")
+    model = network(len(alphabet), args.mixer)
+    num_updates = args.updates or min(900, 10 * len(seen) // (BATCH * CHUNK))
+    params = train(model, rnn.init(model, jax.random.key(0), seen[:1]), seen, num_updates)
 
-    size = len(alphabet)
-    model = rnn.Stack(
-        {"embed": rnn.Embedding(size, 32), "lstm": rnn.LSTM(256), "head": rnn.Dense(size)}
+    drawn = rnn.generate(model, params, ids[:1], 400, key=jax.random.key(1), temperature=0.7)
+    print("\n" + "".join(map(chr, alphabet[[ids[0], *drawn.tokens.tolist()]])) + "\n")
+    ours, bigram = (
+        bits(params, model, None, held_out)[0],
+        bigram_bits(seen, held_out, len(alphabet)),
     )
-    init_key, sample_key = jax.random.split(jax.random.key(0))
-    num_updates = args.updates or min(900, 10 * split // (BATCH * CHUNK))
-    params = train(model, ids[:split], num_updates, init_key)
-
-    drawn = sample(model, params, jnp.asarray(ids[0]), 400, sample_key)
-    print("\n" + text[0] + "".join(alphabet[i] for i in drawn.tolist()) + "\n")
-    lstm, _ = bits(model, params, None, ids[split:])
-    bigram = bigram_bits(text[:split], text[split:], size)
-    print(f"held-out bits per character: {lstm:.3f} (bigram baseline: {bigram:.3f})")
+    print(f"held-out bits per character: {ours:.3f} (bigram baseline: {bigram:.3f})")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Its checkpoint holds an encoder and a decoder in PyTorch's layout. pip downloads
 """
 
 import argparse
+import functools
 import io
 import pathlib
 import string
@@ -56,17 +57,13 @@ def convert(arrays):
     )
 
 
-@jax.jit
-def transcribe(encoder, decoder, letters, lengths):
-    state, _ = rnn.apply(*encoder, letters, lengths=lengths, time_major=False)
-
-    def speak(carry, _):
-        state, logits = rnn.step(*decoder, *carry)
-        return (state, logits.argmax(-1)), logits.argmax(-1)
-
-    start = jnp.full(len(letters), PHONEMES.index("<s>"))
-    state = rnn.initial_state(*decoder, start) | {"gru": state["gru"]}
-    return rnn.time_loop(speak, (state, start), num_steps=MAX_PHONEMES)[1].T
+@functools.partial(jax.jit, static_argnames="beam_size")
+def transcribe(encoder, decoder, letters, lengths, beam_size):
+    state, _ = rnn.apply(*encoder, letters, lengths=lengths)
+    start = jnp.full_like(letters[:1], PHONEMES.index("<s>"))
+    state = rnn.initial_state(*decoder, start[0]) | {"gru": state["gru"]}
+    search = {"beam_size": beam_size, "end_token": PHONEMES.index("</s>")}
+    return rnn.beam_search(*decoder, start, MAX_PHONEMES, state=state, **search)
 
 
 def main():
@@ -74,7 +71,12 @@ def main():
     parser.add_argument("words", nargs="*", default=["recurrent", "network", "activationist"])
     cache = pathlib.Path.home() / ".cache" / "jaxrnn"
     parser.add_argument("--cache", type=pathlib.Path, default=cache, help="where the download goes")
+    parser.add_argument(
+        "--beams", type=int, default=5, help="1 takes the likeliest sound each time"
+    )
     args = parser.parse_args()
+    if args.beams < 1:
+        parser.error("--beams must be at least 1")
     for word in args.words:
         if not (word.isascii() and word.isalpha()):
             parser.error(f"the model knows only the letters a to z, but got {word!r}")
@@ -82,11 +84,12 @@ def main():
     spellings = [
         [LETTERS.index(letter) for letter in (*word.lower(), "</s>")] for word in args.words
     ]
-    letters, lengths = rnn.pad_sequences(spellings, time_major=False)
-    found = transcribe(*convert(read_checkpoint(args.cache)), letters, lengths)
-    for word, row in zip(args.words, found.tolist(), strict=True):
+    networks = convert(read_checkpoint(args.cache))
+    beams = transcribe(*networks, *rnn.pad_sequences(spellings), args.beams)
+    for word, row in zip(args.words, beams.tokens[..., 0].T.tolist(), strict=True):
         sounds, ended, _ = " ".join(PHONEMES[number] for number in row).partition("</s>")
         print(f"{word}: {sounds.strip()}{'' if ended else ' (cut short)'}")
+    print(f"mean log probability: {beams.scores[:, 0].mean():.4f}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ from jaxrnn.layers.memories import MLSTM, GatedDeltaNet, Mamba2
 from jaxrnn.layers.parallel import LRU, RGLRU, MinGRU, MinLSTM
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman, LSTMState
 from jaxrnn.layers.slstm import SLSTM, SLSTMState
-from jaxrnn.layers.stochastic import Dropout, Zoneout
+from jaxrnn.layers.stochastic import Dropout, WeightDrop, Zoneout
+from jaxrnn.layers.tied import Tied
 from jaxrnn.layers.verbs import apply, init, initial_state, last_output, output_lengths, step
 from jaxrnn.linear import linear_scan
 from jaxrnn.matrix import matrix_scan
@@ -26,7 +27,10 @@ from jaxrnn.stack import Bidirectional, Residual, Reverse, Stack, multiRNNCell
 
 # isort: split
 # The tools come after the layers, since storage lists those that exist.
-from jaxrnn import analysis, interop, summaries, testing
+from jaxrnn import analysis, interop, online, summaries, testing
+from jaxrnn.casting import cast
+from jaxrnn.forecasting import rollout
+from jaxrnn.generation import Beams, Generated, beam_search, generate
 from jaxrnn.storage import load, save
 from jaxrnn.summaries.measure import summary
 
@@ -39,6 +43,7 @@ __all__ = [
     "MLSTM",
     "RGLRU",
     "SLSTM",
+    "Beams",
     "Bidirectional",
     "Cell",
     "Context",
@@ -50,6 +55,7 @@ __all__ = [
     "Embedding",
     "Ending",
     "GatedDeltaNet",
+    "Generated",
     "Graph",
     "LSTMState",
     "Layer",
@@ -64,13 +70,18 @@ __all__ = [
     "Reverse",
     "SLSTMState",
     "Stack",
+    "Tied",
+    "WeightDrop",
     "Wrapper",
     "Zoneout",
     "activations",
     "analysis",
     "apply",
     "basicLSTMCell",
+    "beam_search",
+    "cast",
     "freeze",
+    "generate",
     "graph",
     "gruCell",
     "gruCellBp",
@@ -86,8 +97,10 @@ __all__ = [
     "load",
     "matrix_scan",
     "multiRNNCell",
+    "online",
     "output_lengths",
     "pad_sequences",
+    "rollout",
     "save",
     "sequence_mask",
     "step",

@@ -109,6 +109,10 @@ SAVED = {
         ),
         FLOATS,
     ),
+    "language_model": (
+        rnn.Tied(rnn.Embedding(3, 2), rnn.WeightDrop(rnn.GRU(2), 0.5, names=("w_h", "w_x"))),
+        IDS,
+    ),
     "wrapper": (rnn.Wrapper(rnn.Elman(2)), FLOATS),
 }
 SAVED |= {name: (kind(2), FLOATS) for name, kind in cells_missing_from(SAVED).items()}

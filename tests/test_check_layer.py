@@ -32,6 +32,7 @@ CASES = {name: (model, XS) for name, model in MODELS.items()} | {
     "nodes": (NODES, {"x": XS, "ids": IDS}),
     "centred": (rnn.Stack([rnn.GRU(2), rnn.Conv1D(2, 3, padding="same")]), XS),
     "strided": (rnn.Conv1D(2, 2, stride=2, padding="same"), XS),
+    "tied": (rnn.Tied(rnn.Embedding(WIDTH, 2), rnn.WeightDrop(rnn.GRU(2), 0.5)), IDS[..., 0]),
     "embedding": (rnn.Wrapper(rnn.Embedding(WIDTH, 2)), IDS[..., 0]),
 }
 

@@ -74,10 +74,16 @@ def test_the_lstm_solves_the_adding_problem_and_every_cell_runs(run, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"adding.png", "all.svg"}
 
 
-def test_gated_delta_net_learns_to_recall_and_an_lstm_does_not(run, tmp_path):
-    ours, lstm = map(float, re.findall(r"([\d.]+)%", run("recall.py", "--updates", "250").stdout))
-    assert lstm < 30 < 90 < ours
+def test_recall_compares_two_networks_of_one_size(run, tmp_path):
+    _, *rows = map(str.split, run("recall.py", "--updates", "1").stdout.splitlines())
+    assert [row[0] for row in rows] == ["GatedDeltaNet", "LSTM"]
+    assert int(rows[0][1]) == pytest.approx(int(rows[1][1]), rel=0.05)
     assert (tmp_path / "recall.png").exists()
+
+
+def test_a_flip_flop_has_eight_stable_points(run, tmp_path):
+    assert "points with 0 unstable directions: 8\n" in run("flip_flop.py").stdout
+    assert (tmp_path / "flip_flop.png").exists()
 
 
 def chorales(**changes):

@@ -1,5 +1,7 @@
 """Rule 8, and inputs at the edge of what floats hold."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from support import (
     CELLS,
     KEY,
+    MEMORIES,
     MODELS,
     WIDTH,
     assert_close,
@@ -54,6 +57,46 @@ def test_nothing_becomes_float64(x64, model):
     assert all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(params))
     train = jax.grad(lambda p: rnn.apply(model, p, xs, lengths=[4, 2], key=KEY)[1].sum())
     assert "xf64>" not in jax.jit(train).lower(params).as_text()
+
+
+# With layer norm a new LSTM is chaotic, so that rounding its inputs alone puts it far off.
+STEADY = CELLS | {"lstm_options": dataclasses.replace(CELLS["lstm_options"], layer_norm=False)}
+
+
+@pytest.mark.slow
+@each("model", STEADY | MEMORIES | {"conv_lstm": MODELS["conv_lstm"], "lru": rnn.LRU(32)})
+def test_after_cast_a_cell_is_within_3_percent_over_1000_steps(model):
+    xs = normal(1000, 4, WIDTH)
+
+    @jax.jit
+    def both(xs):
+        half = rnn.cast(model, params := rnn.init(model, KEY, xs), jnp.bfloat16)
+        return rnn.apply(model, params, xs)[1], rnn.apply(model, half, xs.astype(jnp.bfloat16))[1]
+
+    expected, found = both(xs)
+    assert found.dtype == jnp.bfloat16
+    assert np.linalg.norm(found.astype("float32") - expected) < 0.03 * np.linalg.norm(expected)
+
+
+def test_cast_asks_every_layer_what_must_stay():
+    class Careful(rnn.GRU):
+        float32_params = ("b",)
+
+    inner = rnn.Bidirectional(rnn.Zoneout(Careful(2), 0.1), rnn.WeightDrop(rnn.GRU(2), 0.1))
+    model = rnn.Stack([rnn.Residual(rnn.LRU(2)), inner])
+    params = random_params(model, normal(4, 2, WIDTH))
+    leaves = jax.tree.leaves_with_path(half := rnn.cast(model, params, "float16"))
+    wide = [
+        jax.tree_util.keystr(p, simple=True, separator="/")
+        for p, x in leaves
+        if x.dtype != "float16"
+    ]
+    assert wide == ["0/gamma_log", "0/nu_log", "0/theta_log", "1/forward/b"]
+    assert_close(rnn.cast(model, half, "float32"), params, 2**-10)
+    with pytest.raises(ValueError, match="dtype must be a float dtype"):
+        rnn.cast(model, params, "int8")
+    with pytest.raises(ValueError, match="params must be a dict with keys"):
+        rnn.cast(model, params["0"], "float16")
 
 
 def steady_lstm(biases, c):

@@ -45,6 +45,13 @@ def at_least_float32(dtype: DType) -> DType:
     return jnp.dtype(dtype if jnp.dtype(dtype).itemsize >= 4 else jnp.float32)
 
 
+def cast_floats(tree: PyTree, dtype: DType) -> PyTree:
+    """Complex numbers stay as they are, as integers do."""
+    return jax.tree.map(
+        lambda x: jnp.asarray(x, dtype if jnp.issubdtype(x.dtype, jnp.floating) else None), tree
+    )
+
+
 def can_adopt(array: Array, dtype: DType) -> bool:
     """Whether `array` stands for a Python scalar, and `dtype` is of its kind or a wider one."""
     kinds = jnp.integer, jnp.floating, jnp.complexfloating

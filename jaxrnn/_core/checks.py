@@ -124,6 +124,13 @@ def check_divides(count: int, name: str, whole: int, whole_name: str) -> None:
         raise ValueError(f"{name} must divide {whole_name}, {whole}, but is {count}")
 
 
+def as_float_dtype(dtype: Any) -> Any:
+    with contextlib.suppress(TypeError):
+        if dtype is not None and jnp.issubdtype(dtype, jnp.floating):
+            return jnp.dtype(dtype)
+    raise ValueError(f"dtype must be a float dtype, but is {dtype!r}")
+
+
 def as_optimizer(optimizer: Any) -> optax.GradientTransformation:
     if isinstance(optimizer, optax.MultiSteps):
         return optimizer.gradient_transformation()

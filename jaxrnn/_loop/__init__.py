@@ -27,6 +27,6 @@ How JAX sees it:
 
 from jaxrnn._loop.entry import scan
 from jaxrnn._loop.options import BackendName, Options, Settings
-from jaxrnn._loop.plain import untuned_scan
+from jaxrnn._loop.plain import untuned_scan, while_loop
 
-__all__ = ["BackendName", "Options", "Settings", "scan", "untuned_scan"]
+__all__ = ["BackendName", "Options", "Settings", "scan", "untuned_scan", "while_loop"]

@@ -1,5 +1,7 @@
 """What the loop means: `lax.scan`, with optional checkpoints."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -14,6 +16,15 @@ def untuned_scan(step: Step, state: Array, xs: PyTree, settings: Settings) -> tu
     step = jax.jit(step)  # so that it is traced once
     (state,) = trace_step(step, state, blank_step(xs)).state
     return plain_scan(step, state, xs, settings)
+
+
+def while_loop(
+    condition: Callable[[PyTree], Array], body: Callable[..., PyTree], carry: PyTree
+) -> PyTree:
+    """`lax.while_loop`, likewise."""
+    body = jax.jit(body)
+    leaves = trace_step(lambda carry, _: (body(carry), None), carry, None).state
+    return lax.while_loop(condition, body, jax.tree.unflatten(jax.tree.structure(carry), leaves))
 
 
 def plain_scan(step: Step, state: PyTree, xs: PyTree, settings: Settings) -> tuple[PyTree, PyTree]:

@@ -14,7 +14,7 @@ from jaxrnn._core.checks import as_array
 from jaxrnn._core.labels import named_inputs, numbered
 from jaxrnn._core.layout import Layout, local_values
 from jaxrnn._core.masks import flip_time, zero_unless
-from jaxrnn.analysis._rows import flatten_rows
+from jaxrnn._core.rows import flatten_rows
 from jaxrnn.analysis._steps import has_state, run_by_step, step_of
 from jaxrnn.layers._entry import checked_call, compiled
 from jaxrnn.layers._running import changes_time

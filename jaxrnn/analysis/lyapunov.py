@@ -9,7 +9,8 @@ import numpy as np
 from jaxrnn._core.arrays import Array, ArrayLike, PyTree, is_inexact
 from jaxrnn._core.checks import check_count
 from jaxrnn._core.masks import as_sequence, choose, zero_unless
-from jaxrnn.analysis._rows import flatten_rows, unflatten_rows
+from jaxrnn._core.rows import flatten_rows, unflatten_rows
+from jaxrnn.analysis._forward_mode import in_forward_mode
 from jaxrnn.layers._entry import checked_call, compiled
 from jaxrnn.layers.base import Layer
 from jaxrnn.layers.context import Context
@@ -72,7 +73,8 @@ def lyapunov_spectrum(
     )
     if not jax.export.is_symbolic_dim(layout.num_steps) and warmup >= layout.num_steps:
         raise ValueError(f"warmup is {warmup}, which leaves none of the {layout.num_steps} steps")
-    return compiled(_spectrum, model, layout, call, warmup, count=num_exponents)
+    with in_forward_mode("lyapunov_spectrum"):
+        return compiled(_spectrum, model, layout, call, warmup, count=num_exponents)
 
 
 def _spectrum(

@@ -6,9 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrnn._core.arrays import ArrayLike
+from jaxrnn._core.arrays import ArrayLike, PyTree
+from jaxrnn._core.checks import as_arrays
 from jaxrnn._core.extras import require
 from jaxrnn._core.labels import numbered
+from jaxrnn._core.rows import flatten_rows
+from jaxrnn.analysis.equilibria import FixedPoints
 from jaxrnn.analysis.flow import GradientFlow
 from jaxrnn.analysis.tracing import Trace
 
@@ -158,6 +161,58 @@ def plot_lyapunov_spectrum(
     axes.xaxis.get_major_locator().set_params(integer=True)
     if isinstance(exponents, Mapping):
         _add_legend(axes, list(named))
+    return axes.figure
+
+
+def plot_fixed_points(points: FixedPoints, trajectories: PyTree, *, axes: Any = None) -> Any:
+    """Draws the points among trajectories, in their principal components. Returns the figure.
+
+    Stable points are black dots, and the others red crosses.
+
+    Args:
+        points: what `fixed_points` returned.
+        trajectories: the model's state at each step, with leaves `[T, *batch, ...]`.
+        axes: where to draw, in two dimensions or three. By default it is a new figure, in three if
+            the state has as many.
+
+    Examples:
+        >>> model, params = rnn.Elman(1, bias=False), {"w_x": [[1.0]], "w_h": [[2.0]]}
+        >>> states = rnn.analysis.trace(model, params, jnp.array([[0.1], [0.0], [0.0]]))[""].state
+        >>> points = rnn.analysis.fixed_points(model, params, states, [0.0])
+        >>> len(rnn.analysis.plot_fixed_points(points, states).axes[0].lines)
+        3
+    """
+    if not isinstance(points, FixedPoints):
+        raise ValueError(f"points must be the result of fixed_points, but is {type(points)}")
+    given = jax.tree.leaves(as_arrays(trajectories, "trajectories"))
+    wanted = [leaf.shape[1:] for leaf in jax.tree.leaves(points.states)]
+    leading = given[0].shape[: max(given[0].ndim - len(wanted[0]), 0)] if given else ()
+    if [x.shape for x in given] != [leading + shape for shape in wanted] or not (
+        leading and all(leading)
+    ):
+        raise ValueError(
+            f"trajectories must hold states of the shapes {wanted} after the axes [T, *batch], "
+            f"but holds the shapes {[x.shape for x in given]}"
+        )
+    fixed = np.asarray(flatten_rows(points.states, 1), float)
+    size = fixed.shape[-1]
+    paths = np.asarray(flatten_rows(given, len(leading)), float).reshape(leading[0], -1, size)
+    visited = paths[np.isfinite(paths).all(axis=-1)]
+    mean = visited.mean(axis=0)
+    components = np.linalg.eigh((visited - mean).T @ (visited - mean))[1][:, ::-1]
+
+    if axes is None:
+        figure = require("matplotlib.pyplot").figure(layout="constrained")
+        axes = figure.add_subplot(projection="3d" if size > 2 else None)
+    names = "xyz" if axes.name == "3d" else "xy"
+    basis = np.pad(components, [(0, 0), (0, 2)])[:, : len(names)]
+    for path in paths.swapaxes(0, 1):
+        axes.plot(*((path - mean) @ basis).T, color="C0", linewidth=0.6, alpha=0.4)
+    is_stable = (abs(np.asarray(points.eigenvalues)) < 1).all(axis=-1)
+    for chosen, style in (is_stable, "ko"), (~is_stable, "rx"):
+        axes.plot(*((fixed[chosen] - mean) @ basis).T, style, markersize=7)
+    axes.set(**{f"{name}label": f"component {i + 1}" for i, name in enumerate(names)})
+    _add_legend(axes, ["stable", "unstable"])
     return axes.figure
 
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import jax
 
-from jaxrnn._core.arrays import Array, PyTree, at_least_float32
+from jaxrnn._core.arrays import Array, DType, PyTree, at_least_float32, cast_floats
 from jaxrnn._core.checks import as_key, check_flag, is_key
 from jaxrnn._core.masks import flip_time
 from jaxrnn.layers import _params, _running
@@ -34,6 +34,7 @@ class Layer:
         keeps_features: set it if the layer takes any shape and leaves each feature in its place.
         mixes_steps: set it if the layer has no state but reads several steps, as a window does.
             `last_output` then runs it on the sequence, and not on the ending of an earlier layer.
+        float32_params: the names of those of its params that `cast` must not narrow.
 
     Examples:
         >>> import dataclasses
@@ -50,6 +51,7 @@ class Layer:
 
     handles_padding: ClassVar[Any] = False
     keeps_features: ClassVar[Any] = False
+    float32_params: ClassVar[Any] = ()
 
     @property
     def mixes_steps(self) -> bool:
@@ -128,6 +130,19 @@ class Layer:
     def input_rank(self) -> int | None:
         """How many axes of the input are features, if the layer knows. 0 is for token ids."""
         return 1 if self.declare_params(1) else None
+
+    def cast_params(self, params: PyTree, dtype: DType) -> PyTree:
+        """What `cast` returns. Define it if the params hold those of a layer that is no child."""
+        if not isinstance(params, Mapping):
+            return cast_floats(params, dtype)
+        children, wide = children_of(self), at_least_float32(dtype)
+        entries = {
+            name: children[name].cast_params(own, dtype)
+            if name in children
+            else cast_floats(own, wide if name in self.float32_params else dtype)
+            for name, own in params.items()
+        }
+        return entries if type(params) is dict else type(params)(entries)  # type: ignore[call-arg]
 
     def _declared(self, key: Array, x: PyTree, ctx: Context) -> dict[str, Any]:
         if not self.declare_params(1):
@@ -292,6 +307,9 @@ class Wrapper(Layer):
 
     def input_rank(self) -> int | None:
         return self.layer.input_rank()
+
+    def cast_params(self, params: PyTree, dtype: DType) -> PyTree:
+        return self.layer.cast_params(params, dtype)
 
 
 def inner_layers(layer: Layer) -> list[Layer]:

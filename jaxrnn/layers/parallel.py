@@ -187,6 +187,7 @@ class LRU(_Linear):
     r_max: float = 0.999
     max_phase: float = 2 * math.pi
     method: Method = None
+    float32_params = "nu_log", "theta_log", "gamma_log"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -272,6 +273,7 @@ class RGLRU(_Linear):
     _: dataclasses.KW_ONLY
     num_heads: int = 1
     method: Method = None
+    float32_params = ("decay",)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,15 +1,25 @@
 """Layers that are random when `apply` is given a key, and deterministic when it is not."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._core.arrays import Array, PyTree, Shape, at_least_float32, is_inexact, promoted_dtype
+from jaxrnn._core.arrays import (
+    Array,
+    DType,
+    PyTree,
+    Shape,
+    at_least_float32,
+    is_inexact,
+    promoted_dtype,
+)
 from jaxrnn._core.checks import check_rate
 from jaxrnn._core.masks import choose
-from jaxrnn.layers.base import Cell, Layer, check_flags, check_is_layer
+from jaxrnn.layers._endings import Ending
+from jaxrnn.layers.base import Cell, Layer, Wrapper, check_flags, check_is_layer, set_fields
 from jaxrnn.layers.context import Context
 
 
@@ -115,6 +125,72 @@ class Zoneout(Cell):
 
     def input_rank(self) -> int | None:
         return self.cell.input_rank()
+
+    def cast_params(self, params: PyTree, dtype: DType) -> PyTree:
+        return self.cell.cast_params(params, dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightDrop(Wrapper):
+    """With a key, drops entries of a layer's weights (Merity et al. 2018).
+
+        w' = w * keep / (1 - rate),    for keep ~ Bernoulli(1 - rate)
+
+    All rows and steps of a call share one mask, so the loop is as fast as without it. The params
+    and the state are the layer's own.
+
+    Args:
+        layer: any layer.
+        rate: the share of entries to zero, in `[0, 1)`.
+        names: which params, at any depth. Each name must occur.
+
+    Examples:
+        >>> model, xs = rnn.WeightDrop(rnn.Dense(9, bias=False), 0.5, names=["w"]), jnp.ones((2, 1))
+        >>> _, ys = rnn.apply(model, {"w": jnp.ones((1, 9))}, xs, key=jax.random.key(0))
+        >>> jnp.unique(ys).tolist(), bool((ys[0] == ys[1]).all())
+        ([0.0, 2.0], True)
+    """
+
+    rate: float
+    _: dataclasses.KW_ONLY
+    names: Sequence[str] = ("w_h",)
+    handles_padding: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_rate(self.rate, "rate")
+        names = self.names
+        if not (
+            isinstance(names, tuple | list) and names and all(isinstance(n, str) for n in names)
+        ):
+            raise ValueError(f"names must be a tuple of the names of params, but is {names!r}")
+        set_fields(self, names=tuple(names))
+
+    def apply(
+        self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
+    ) -> tuple[PyTree, PyTree]:
+        return super().apply(self._dropped(params, ctx), state, xs, ctx)
+
+    def last_output(self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
+        return ctx.last_output(self.layer, self._dropped(params, ctx), state, xs)
+
+    def _dropped(self, params: PyTree, ctx: Context) -> PyTree:
+        present = []
+
+        def drop_leaf(path: Any, w: Array) -> Array:
+            present.append(name := getattr(path[-1], "key", None) if path else None)
+            if name not in self.names:
+                return w
+            key = ctx.child(f"weight drop {self.rate} {jax.tree_util.keystr(path)}").sequence_key
+            return drop(w, float(self.rate), key, w.shape)
+
+        dropped = jax.tree.map_with_path(drop_leaf, params)
+        if missing := [name for name in self.names if name not in present]:
+            raise ValueError(
+                f"names of {ctx.name_of(self)} holds {missing[0]!r}, but its layer has only the "
+                f"params {list(dict.fromkeys(present))}"
+            )
+        return dropped
 
 
 def _key_per_leaf(key: Array, tree: PyTree) -> PyTree:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._core.arrays import Array, ArrayLike, DType, PyTree, blank_step
+from jaxrnn._core.arrays import Array, ArrayLike, DType, PyTree, blank_step, cast_floats
 from jaxrnn._core.checks import as_arrays, as_key
 from jaxrnn._core.layout import Layout, as_lengths, check_length_range
 from jaxrnn._loop import BackendName, Options
@@ -36,7 +36,7 @@ def init(
         key: a PRNG key.
         xs: an example input, as for `apply`. Only its feature shapes and its dtype matter.
         constants: an example of what `apply` will be given.
-        dtype: the params' float dtype.
+        dtype: the float dtype of all the params. For half precision, prefer `cast`.
         time_major: as for `apply`.
         batch_rank: as for `apply`.
 
@@ -59,9 +59,7 @@ def _init(
 ) -> PyTree:
     ctx = Context(constants=constants, param_dtype=dtype, _layout=layout)
     params = jax.tree.map(jnp.asarray, model.init(key, blank_step(layout.to_time_major(xs)), ctx))
-    return jax.tree.map(
-        lambda p: p.astype(dtype) if jnp.isdtype(p.dtype, "real floating") else p, params
-    )
+    return cast_floats(params, dtype)
 
 
 def initial_state(

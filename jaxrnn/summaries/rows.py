@@ -11,6 +11,7 @@ from jaxrnn.graph.model import Graph
 from jaxrnn.layers._running import children_of
 from jaxrnn.layers._wiring import Node, Source, Wiring
 from jaxrnn.layers.base import Layer, Wrapper
+from jaxrnn.layers.tied import Tied
 from jaxrnn.stack import SideBySide, Stack
 
 
@@ -52,7 +53,7 @@ def wiring_of(layer: Layer) -> Wiring | None:
         return None
     children = children_of(layer)
     own, outer = [Source(label, label) for label in children], Source("input", None)
-    if isinstance(layer, Stack):
+    if isinstance(layer, Stack | Tied):
         entries = zip(children.items(), [outer, *own], strict=False)
         return Wiring({k: Node(inner, (source,)) for (k, inner), source in entries}, (own[-1],))
     sources = (outer,) if isinstance(layer, SideBySide) else ()

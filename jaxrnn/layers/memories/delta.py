@@ -61,6 +61,7 @@ class GatedDeltaNet(Layer):
     negative_eigenvalues: bool = False
     num_key_heads: int | None = None
     epsilon: float = 1e-6
+    float32_params = "a_log", "dt_bias"
 
     def __post_init__(self) -> None:
         for name in "num_heads", "key_size", "conv_size":

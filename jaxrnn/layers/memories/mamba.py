@@ -64,6 +64,7 @@ class Mamba2(Layer):
     conv_bias: bool = True
     dt_limits: tuple[float, float] = (0.0, math.inf)
     epsilon: float = 1e-5
+    float32_params = "a_log", "dt_bias"
 
     def __post_init__(self) -> None:
         for name in "num_heads", "head_size", "state_size", "num_groups", "conv_size":

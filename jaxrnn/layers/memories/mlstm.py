@@ -54,6 +54,7 @@ class MLSTM(Layer):
     value_size: int | None = None
     _: dataclasses.KW_ONLY
     epsilon: float = 1e-6
+    float32_params = ("b_gates",)
 
     def __post_init__(self) -> None:
         check_count(self.num_heads, "num_heads")

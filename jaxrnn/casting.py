@@ -1,0 +1,28 @@
+"""Params in another precision."""
+
+from jaxrnn._core.arrays import DType, PyTree
+from jaxrnn._core.checks import as_arrays, as_float_dtype
+from jaxrnn.layers.base import Layer, check_depth, check_is_layer
+from jaxrnn.layers.context import Context
+from jaxrnn.storage._fit import check_fit
+
+
+def cast(model: Layer, params: PyTree, dtype: DType) -> PyTree:
+    """The params in `dtype`, but for those that their layer says must stay in at least float32.
+
+    Those set how long a memory lasts: rounding an `LRU`'s angle to 8 bits puts it out of phase
+    within a few hundred steps. A layer names them in `float32_params`. Integers and complex numbers
+    stay as they are. Cast float inputs too, since a product takes the wider of two dtypes.
+
+    Examples:
+        >>> model = rnn.LRU(4)
+        >>> params = rnn.init(model, jax.random.key(0), jnp.ones((5, 3)))
+        >>> half = rnn.cast(model, params, jnp.bfloat16)
+        >>> half["b_re"].dtype.name, half["theta_log"].dtype.name
+        ('bfloat16', 'float32')
+    """
+    check_is_layer(model, "model")
+    check_depth(model)
+    dtype, params = as_float_dtype(dtype), as_arrays(params, "params")
+    check_fit(model, params, Context())
+    return model.cast_params(params, dtype)

@@ -1,0 +1,64 @@
+"""One row's trace of one part of the state: its derivative for the params."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrnn._core.arrays import Array, PyTree, at_least_float32, regroup
+from jaxrnn.online._plan import Part, RowFunction
+
+
+class Traces(NamedTuple):
+    single: list[Array]  # each `[slots, *param]`
+    full: list[Array]  # each `[slots * units, *param]`
+
+
+def advanced(
+    part: Part,
+    feeds: list[Array],
+    traces: Traces | None,
+    function: RowFunction,
+    params: PyTree,
+    state: PyTree,
+    x: PyTree,
+) -> Traces:
+    """`J @ traces + F`, where J and F are the Jacobians of `function` for the state and params."""
+    advance, arguments = part.on_vector(function, params, state, x)
+    vector, pull = jax.vjp(advance, *arguments)
+    slots, units = part.slots, part.units
+    # An entry that feeds one unit is found from all the units at once. XLA drops what is not read.
+    single, _, by_slot = jax.vmap(pull)(jnp.repeat(jnp.eye(slots, dtype=vector.dtype), units, 1))
+    _, full, jacobian = jax.vmap(pull)(jnp.eye(len(vector), dtype=vector.dtype))
+    direct = jax.tree.map(lambda f: f.astype(at_least_float32(f.dtype)), Traces(single, full))
+    if traces is None:
+        return direct
+
+    if part.is_diagonal:
+        blocks = regroup(by_slot, 1, 2, (slots, units))
+    else:
+        is_same_unit = np.tile(np.eye(units, dtype=bool), (slots, slots))
+        within = regroup(jnp.where(is_same_unit, jacobian, 0), 0, 1, (slots, units)).sum(axis=1)
+        blocks = regroup(within, 1, 2, (slots, units))
+    carried = Traces(
+        [_within_units(blocks, *pair) for pair in zip(feeds, traces.single, strict=True)],
+        [jnp.tensordot(jacobian.astype(trace.dtype), trace, 1) for trace in traces.full],
+    )
+    return jax.tree.map(jnp.add, carried, direct)
+
+
+def through_earlier_steps(
+    part: Part, feeds: list[Array], traces: Traces, d_state: Array
+) -> dict[int, Array]:
+    """What the cotangent of the part's vector adds to the gradient of each param that it traces."""
+    by_slot = regroup(d_state, 0, 1, (1, part.slots, part.units))
+    single = [_within_units(by_slot, *pair)[0] for pair in zip(feeds, traces.single, strict=True)]
+    full = [jnp.tensordot(d_state.astype(trace.dtype), trace, 1) for trace in traces.full]
+    return dict(zip(part.single + part.full, single + full, strict=True))
+
+
+def _within_units(blocks: Array, units: Array, trace: Array) -> Array:
+    """Multiplies each entry's slots by the block `[n, slots]` of the unit that it feeds."""
+    own = blocks.astype(trace.dtype)[:, :, units]
+    return sum(own[:, slot] * trace[slot][None] for slot in range(len(trace)))  # type: ignore[return-value]
