@@ -124,13 +124,17 @@ def _generate(
     if top_k is not None and top_k > logits.shape[-1]:
         raise ValueError(f"top_k is {top_k}, but the model has only {logits.shape[-1]} tokens")
 
+    # All at once, since a draw inside the loop takes as long as a small model's step.
+    dtype, shape = _widened(logits).dtype, (num_steps, *ctx.batch_shape)
+    uniforms = None if key is None else jax.random.uniform(key, shape, dtype)
+
     def add_token(t: Array, found: Generated, logits: Array, is_open: Array) -> Any:
         logits = _widened(logits)
-        if key is None:
+        if uniforms is None:
             token = logits.argmax(axis=-1).astype(jnp.int32)
         else:
             tempered = (logits - logits.max(-1, keepdims=True)) / temperature.astype(logits.dtype)
-            token = _draw(jax.random.fold_in(key, t), tempered, top_k, top_p)
+            token = _draw(uniforms[t], tempered, top_k, top_p)
         token, log_prob = zero_unless(is_open, (token, _entry(jax.nn.log_softmax(logits), token)))
         lengths = found.lengths + is_open.astype(jnp.int32)
         found = Generated(
@@ -150,15 +154,18 @@ def _generate(
     return found._replace(tokens=ctx._layout.from_time_major(found.tokens))
 
 
-def _draw(key: Array, logits: Array, top_k: int | None, top_p: Array | None) -> Array:
-    if top_k is None and top_p is None:
-        return jax.random.categorical(key, logits).astype(jnp.int32)
-    logits, tokens = lax.top_k(logits, top_k or logits.shape[-1])
+def _draw(uniform: Array, logits: Array, top_k: int | None, top_p: Array | None) -> Array:
+    """The token at which the running sum of the probabilities reaches `uniform`."""
+    tokens = None
+    if top_k is not None or top_p is not None:
+        logits, tokens = lax.top_k(logits, top_k or logits.shape[-1])
+    shares = jax.nn.softmax(logits)
+    so_far, is_kept = shares.cumsum(axis=-1), shares > 0
     if top_p is not None:
-        shares = jax.nn.softmax(logits)
-        is_kept = (shares.cumsum(axis=-1) - shares < top_p.astype(shares.dtype)) | (top_p >= 1)
-        logits = jnp.where(is_kept, logits, -jnp.inf)
-    return _entry(tokens, jax.random.categorical(key, logits))
+        is_kept &= (so_far - shares < top_p.astype(shares.dtype)) | (top_p >= 1)
+    total = jnp.where(is_kept, so_far, 0).max(axis=-1, keepdims=True)
+    place = (is_kept & (so_far >= uniform[..., None] * total)).argmax(axis=-1).astype(jnp.int32)
+    return place if tokens is None else _entry(tokens, place)
 
 
 def beam_search(

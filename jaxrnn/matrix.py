@@ -158,7 +158,7 @@ def _step(state: Array, step: Steps) -> tuple[Array, Array]:
     q, k, v, log_decay, erase, write = jax.tree.map(lambda x: x.astype(state.dtype), step)
 
     def read(by: Array) -> Array:
-        return (by[..., None] * state).sum(axis=-2)
+        return jnp.einsum("...k,...kv->...v", by, state)
 
     state = jnp.exp(log_decay)[..., None] * state
     u = write * v if erase is None else write * v - erase * read(k)
