@@ -14,6 +14,7 @@ from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm, RMSNorm
 from jaxrnn.layers.linear_cell import LinearCell
 from jaxrnn.layers.memories import MLSTM, GatedDeltaNet, Mamba2
 from jaxrnn.layers.parallel import LRU, RGLRU, MinGRU, MinLSTM
+from jaxrnn.layers.pooling import Pool, Pool1D, Repeat
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman, LSTMState
 from jaxrnn.layers.slstm import SLSTM, SLSTMState
 from jaxrnn.layers.stochastic import Dropout, WeightDrop, Zoneout
@@ -65,7 +66,10 @@ __all__ = [
     "MinGRU",
     "MinLSTM",
     "Param",
+    "Pool",
+    "Pool1D",
     "RMSNorm",
+    "Repeat",
     "Residual",
     "Reverse",
     "SLSTMState",

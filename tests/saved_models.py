@@ -39,7 +39,7 @@ def cube(x):
 
 FLOATS = np.sin(np.arange(24, dtype=np.float32)).reshape(4, 2, 3)
 IDS = np.arange(8).reshape(4, 2) % 3
-OPTIONS = {"lengths": [4, 2], "constants": {"on": True}}
+OPTIONS = {"lengths": [4, 2], "constants": {"on": True, "row": FLOATS[1]}}
 CUSTOM = [Leaky, cube]
 SAVED = {
     "sequential": (
@@ -112,6 +112,19 @@ SAVED = {
     "language_model": (
         rnn.Tied(rnn.Embedding(3, 2), rnn.WeightDrop(rnn.GRU(2), 0.5, names=("w_h", "w_x"))),
         IDS,
+    ),
+    "pooling": (
+        rnn.Graph(
+            {
+                "short": (rnn.Pool1D("max", 2, stride=1), "input"),
+                "code": (rnn.Repeat(rnn.Pool("mean"), 2), "short"),
+                "row": (graph.Constant("row"), "code"),
+                "least": (graph.Function(jnp.minimum), "code", "row"),
+                "bent": (graph.Activation(("elu", 0.5)), "least"),
+            },
+            output="bent",
+        ),
+        FLOATS,
     ),
     "wrapper": (rnn.Wrapper(rnn.Elman(2)), FLOATS),
 }

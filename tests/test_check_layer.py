@@ -25,14 +25,19 @@ NODES = rnn.Graph(
         "chosen": (graph.Select(), "ids", "put", "x"),
         "added": (graph.Add(), "chosen", "sum"),
         "either": (graph.Conditional(rnn.GRU(WIDTH), graph.Identity()), "ids", "added"),
+        "bent": (graph.Activation("silu"), "either"),
     },
-    output="either",
+    output="bent",
+)
+SHIFT = rnn.Graph(
+    {"by": (graph.Constant("by"), "input"), "sum": (graph.Add(), "by", "input")}, "sum"
 )
 CASES = {name: (model, XS) for name, model in MODELS.items()} | {
     "nodes": (NODES, {"x": XS, "ids": IDS}),
     "centred": (rnn.Stack([rnn.GRU(2), rnn.Conv1D(2, 3, padding="same")]), XS),
     "strided": (rnn.Conv1D(2, 2, stride=2, padding="same"), XS),
     "tied": (rnn.Tied(rnn.Embedding(WIDTH, 2), rnn.WeightDrop(rnn.GRU(2), 0.5)), IDS[..., 0]),
+    "pooled": (rnn.Stack([rnn.Pool1D("max", 2, stride=1), rnn.Repeat(rnn.Pool("mean"), 2)]), XS),
     "embedding": (rnn.Wrapper(rnn.Embedding(WIDTH, 2)), IDS[..., 0]),
 }
 
@@ -44,7 +49,7 @@ def test_the_built_in_layers(case):
 
 
 def test_every_built_in_layer_is_among_those():
-    described = repr(CASES)
+    described = repr((CASES, SHIFT))
     assert [name for name in LAYERS if f"{name}(" not in described] == ["Clipped"]
 
 
@@ -109,5 +114,6 @@ def test_constants_and_no_batch_axis():
             return super().apply(params, state, xs + ctx.constants, ctx)
 
     rnn.testing.check_layer(Shifted(rnn.Elman(2)), XS[:, 0], constants=jax.numpy.float32(1))
+    rnn.testing.check_layer(SHIFT, XS, constants={"by": XS[0]})
     with pytest.raises(ValueError, match="at least 4 steps"):
         rnn.testing.check_layer(rnn.Elman(2), XS[:3])

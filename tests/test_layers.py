@@ -200,3 +200,13 @@ def test_a_state_that_a_checkpoint_restored_as_a_dict_is_read_by_name(model):
     state = random_state(model, params, xs)
     restored = dict(sorted(state._asdict().items()))
     assert_close(*(rnn.apply(model, params, xs, state=s) for s in (restored, state)))
+
+
+@pytest.mark.parametrize("mode", ["mean", "sum", "max", "first", "last"])
+def test_a_pool_reads_the_real_steps_of_both_directions(mode):
+    inner, xs, mask = rnn.Bidirectional(rnn.GRU(2)), normal(6, 2, 3), normal(6, 2) > -0.5
+    params = random_params(inner, xs)
+    ys = np.asarray(rnn.apply(inner, params, xs, mask=mask)[1])
+    pool = {"first": lambda y, _: y[0], "last": lambda y, _: y[-1]}.get(mode) or getattr(np, mode)
+    found = rnn.last_output(rnn.Stack([inner, rnn.Pool(mode)]), {"0": params}, xs, mask=mask)
+    assert_close(found, np.stack([pool(ys[mask[:, row], row], 0) for row in range(2)]))

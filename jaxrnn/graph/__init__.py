@@ -3,8 +3,10 @@
 from jaxrnn.graph.conditional import Conditional
 from jaxrnn.graph.indexing import Gather, Scatter
 from jaxrnn.graph.nodes import (
+    Activation,
     Add,
     Concatenate,
+    Constant,
     Function,
     Identity,
     Multiply,
@@ -15,9 +17,11 @@ from jaxrnn.graph.nodes import (
 )
 
 __all__ = [
+    "Activation",
     "Add",
     "Concatenate",
     "Conditional",
+    "Constant",
     "Function",
     "Gather",
     "Identity",

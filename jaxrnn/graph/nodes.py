@@ -5,15 +5,16 @@ import functools
 import math
 import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._core.arrays import Array, PyTree
-from jaxrnn._core.checks import check_count
+from jaxrnn import activations
+from jaxrnn._core.arrays import Array, PyTree, promoted_dtype
+from jaxrnn._core.checks import check_batch_axes, check_count, describe
 from jaxrnn.graph._features import OnFeatures, axis_of, check_axis, promoted, widened
 from jaxrnn.layers.base import Layer, set_fields
 from jaxrnn.layers.context import Context
@@ -217,6 +218,54 @@ class Function(OnFeatures):
 
     def _compute(self, *sources: PyTree) -> PyTree:
         return self.function(*sources)
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation(OnFeatures):
+    """`y = activation(x)`, for any activation that a `Dense` takes.
+
+    Examples:
+        >>> rnn.apply(rnn.graph.Activation("relu"), {}, [[-1.0, 2.0]])[1].tolist()
+        [[0.0, 2.0]]
+    """
+
+    activation: activations.Activation
+
+    def __post_init__(self) -> None:
+        set_fields(self, activation=activations.as_setting(self.activation, "activation"))
+
+    def _compute(self, x: Array) -> Array:
+        dtype = promoted_dtype(x)
+        return activations.get(self.activation)(widened(x.astype(dtype))).astype(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Constant(Layer):
+    """Gives `constants[name]`, which is `[*batch, ...]`, at every step of its source.
+
+    Examples:
+        >>> node, constants = rnn.graph.Constant("speaker"), {"speaker": [7.0]}
+        >>> rnn.apply(node, {}, [[0.0], [0.0]], constants=constants)[1].tolist()
+        [[7.0], [7.0]]
+    """
+
+    name: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise ValueError(f"name must be a key of constants, but is {self.name!r}")
+
+    def apply(
+        self, params: PyTree, state: PyTree, xs: PyTree, ctx: Context
+    ) -> tuple[PyTree, PyTree]:
+        if not (isinstance(ctx.constants, Mapping) and self.name in ctx.constants):
+            raise ValueError(
+                f"{ctx.name_of(self)} needs constants[{self.name!r}], "
+                f"but constants is {describe(ctx.constants)}"
+            )
+        value, steps = ctx.constants[self.name], jax.tree.leaves(xs)[0].shape[:1]
+        check_batch_axes(value, ctx.batch_shape, f"constants[{self.name!r}]")
+        return state, jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, steps), value)
 
 
 def _integers(values: Any, name: str, minimum: int) -> tuple[int, ...]:

@@ -23,18 +23,29 @@ class Place(NamedTuple):
         return Context(_path=self.path).name_of(self.cell)
 
 
-def recurrent_cells(model: Layer, path: tuple[str, ...] = ()) -> Iterator[Place]:
+def innermost(model: Layer, path: tuple[str, ...] = ()) -> Iterator[Place]:
+    """Every layer that holds no others, whether or not it is a classic cell."""
     check_is_layer(model, "model")
     if isinstance(model, Wrapper | Zoneout):
-        yield from recurrent_cells(model.cell if isinstance(model, Zoneout) else model.layer, path)
-    elif isinstance(model, Classic):
-        yield Place(path, model, path)
+        yield from innermost(model.cell if isinstance(model, Zoneout) else model.layer, path)
     elif model._holds_others:
         for label, inner in model.children().items():
-            for place in recurrent_cells(inner, (*path, label)):
+            for place in innermost(inner, (*path, label)):
                 yield place._replace(layer=path) if is_twin_pair(model) else place
-    elif isinstance(model, Cell) or type(model).initial_state is not Layer.initial_state:
-        raise ValueError(f"other libraries have no state for {Context(_path=path).name_of(model)}")
+    else:
+        yield Place(path, model, path)  # type: ignore[arg-type]
+
+
+def recurrent_cells(model: Layer, skips_others: bool = False) -> Iterator[Place]:
+    for place in innermost(model):
+        if isinstance(layer := place.cell, Classic):
+            yield place
+        elif (
+            not skips_others
+            and (isinstance(layer, Cell) or layer.initial_state.__func__ is not Layer.initial_state)
+            and getattr(layer, "_streams", True)
+        ):
+            raise ValueError(f"other libraries have no state for {place.name}")
 
 
 def by_layer(places: list[Place]) -> list[list[Place]]:

@@ -1,6 +1,8 @@
 """Flattens a model into a list of steps, which each exporter translates."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,19 +17,24 @@ from jaxrnn.graph._wiring import look_up, map_sources, sources_of
 from jaxrnn.graph.model import Graph
 from jaxrnn.interop._assemble import widened
 from jaxrnn.interop._places import Classic, Place, by_layer, recurrent_cells, state_sizes
+from jaxrnn.layers import verbs
 from jaxrnn.layers._params import check_params
-from jaxrnn.layers.base import Layer, check_is_layer
+from jaxrnn.layers._running import changes_time
+from jaxrnn.layers.base import Layer, Wrapper, check_is_layer
 from jaxrnn.layers.context import Context
+from jaxrnn.layers.convolution import Conv1D
 from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm
+from jaxrnn.layers.pooling import Pool1D
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman
-from jaxrnn.layers.stochastic import Dropout
+from jaxrnn.layers.stochastic import Dropout, WeightDrop
+from jaxrnn.layers.tied import Tied
 from jaxrnn.stack import Bidirectional, Residual, Reverse, Stack
 from jaxrnn.storage._fit import check_fit
 from jaxrnn.summaries.rows import wiring_of
 
 _JOINS = {graph.Concatenate: "concat", graph.Add: "sum", graph.Multiply: "mul"}
 _LEAVES = LSTM, GRU, Elman, Dense, Embedding, LayerNorm, Dropout, graph.Split, graph.Identity
-_CONTAINERS = Stack, Graph, Bidirectional, Reverse, Residual
+_CONTAINERS = Stack, Graph, Bidirectional, Reverse, Residual, Tied, WeightDrop, Wrapper
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,7 +52,7 @@ class Step(NamedTuple):
     results: tuple[Value, ...]
     params: tuple[dict[str, np.ndarray], ...] = ()  # a cell has two if it reads both ways
     reverse: bool = False
-    place: tuple[int, int] = (0, 0)  # of a cell's state: its layer, and its first direction
+    place: Any = None  # of a classic cell's state: its layer, and its first direction
 
 
 class Program:
@@ -54,14 +61,14 @@ class Program:
     Params are copies in one `dtype`, and two steps hold the same array only if they share weights.
     """
 
-    def __init__(self, model: Layer, params: PyTree, target: str):
+    def __init__(self, model: Layer, params: PyTree, target: str, takes_any_step: bool = False):
         check_is_layer(model, "model")
-        self.target = target
+        self.target, self._takes_any_step = target, takes_any_step
         self._check_kinds(model, Context())
         params, self.dtype = _in_one_dtype(params)
         check_fit(model, params, Context())
         self.steps: list[Step] = []
-        self.layers: list[list[Place]] = by_layer(list(recurrent_cells(model)))
+        self.layers: list[list[Place]] = by_layer(list(recurrent_cells(model, skips_others=True)))
         self._places = {
             place.path: (number, direction)
             for number, places in enumerate(self.layers)
@@ -73,22 +80,24 @@ class Program:
 
     def _check_kinds(self, layer: Layer, ctx: Context) -> None:
         if type(layer) not in (*_LEAVES, *_CONTAINERS, *_JOINS):
+            if self._takes_any_step and not layer._holds_others:
+                return
             raise ValueError(f"{self.target} has nothing like {ctx.name_of(layer)}")
         if getattr(layer, "axis", -1) not in (-1, 0):
             raise ValueError(f"{ctx.name_of(layer)} has an axis that an export's features lack")
-        if isinstance(layer, Reverse | Residual):
+        if isinstance(layer, Wrapper):
             self._check_kinds(layer.layer, ctx)
         else:
             for label, inner in layer.children().items():
                 self._check_kinds(inner, ctx.child(label))
 
-    def _add(self, layer: Layer, params: PyTree, x: Any, ctx: Context, reverse: bool) -> Any:
+    def _add(self, layer: Any, params: PyTree, x: Any, ctx: Context, reverse: bool) -> Any:
         def inner(label: str, layer: Layer, x: Any, owner: str | None = None) -> Any:
             own = params.get(label if owner is None else owner, {})
             return self._add(layer, own, x, ctx.child(label), reverse)
 
         name = ctx.name_of(layer)
-        match layer:
+        match layer if type(layer) in (*_LEAVES, *_CONTAINERS, *_JOINS) else None:
             case Stack():
                 for label, part in layer.layers:
                     x = inner(label, part, x)
@@ -104,8 +113,14 @@ class Program:
                 return self._add(layer.layer, params, x, ctx, not reverse)
             case Residual():
                 return self._join("sum", name, (x, self._add(layer.layer, params, x, ctx, reverse)))
+            case Wrapper():
+                return self._add(layer.layer, params, x, ctx, reverse)
+            case Tied(embedding, body):
+                x = inner("body", body, inner("embedding", embedding, x))
+                head = {"w": params["embedding"]["table"].T, "b": params["b"]}
+                return self._leaf(Dense(len(head["b"])), (head,), x, ctx, reverse)
             case Bidirectional(forward, backward):
-                is_one = isinstance(forward, Classic) and _plain(forward) == _plain(backward)
+                is_one = type(forward) in (LSTM, GRU, Elman) and _plain(forward) == _plain(backward)
                 if is_one and layer.merge == "concat" and not reverse:
                     both = params["forward"], params["backward"]
                     return self._leaf(forward, both, x, ctx.child("forward"), reverse)
@@ -136,11 +151,15 @@ class Program:
         self, layer: Any, params: tuple[Any, ...], x: Any, ctx: Context, reverse: bool
     ) -> Any:
         name = ctx.name_of(layer)
+        if reverse and changes_time(layer):
+            raise ValueError(f"a reversed run cannot go with {name}, which changes the time axis")
+        if type(layer) not in (*_LEAVES, Conv1D, Pool1D):
+            return self._any_step(layer, params[0], x, ctx, reverse)
         if isinstance(layer, Embedding):
             if not isinstance(x, Value) or any(x in s.results for s in self.steps) or x.width:
                 raise ValueError(f"in an export, {name} must read token ids that are an input")
             x.is_ids = True
-        elif isinstance(layer, Dense | LayerNorm | Classic):
+        elif isinstance(layer, Dense | LayerNorm | Classic | Conv1D):
             width = check_params(layer, params[0], None, ctx, [])
             if self._floats(x, name).width not in (None, width):
                 raise ValueError(f"{name} expects {width} input features, but gets {x.width}")
@@ -151,14 +170,45 @@ class Program:
             widths = _sections(layer, self._floats(x, name).width, name)
         elif isinstance(layer, Classic):
             widths = (len(params) * state_sizes(layer)[0],)
-        elif isinstance(layer, Dense | Embedding):
+        elif isinstance(layer, Dense | Embedding | Conv1D):
             widths = (layer.size,)
         else:
             widths = (self._floats(x, name).width,)
         results = tuple(map(Value, widths))
-        place = self._places.get(ctx._path, (0, 0))
+        place = self._places.get(ctx._path)
         self.steps.append(Step(_plain(layer), name, (x,), results, params, reverse, place))
         return results if isinstance(layer, graph.Split) else results[0]
+
+    def _any_step(self, layer: Layer, params: PyTree, x: Any, ctx: Context, reverse: bool) -> Value:
+        """Its step shows its widths. An input's is one of the sizes in the params."""
+        name = ctx.name_of(layer)
+        sources = tuple(self._floats(one, name) for one in (x if isinstance(x, tuple) else (x,)))
+
+        def output(widths: list[Any]) -> Any:
+            xs = [jax.ShapeDtypeStruct((2, width), self.dtype) for width in widths]
+            run = functools.partial(verbs.step, layer, params, None, batch_rank=1)
+            return jax.eval_shape(run, tuple(xs) if isinstance(x, tuple) else xs[0])[1]
+
+        def fits(width: int) -> bool:
+            with contextlib.suppress(ValueError, TypeError):
+                return output([width]) is not None
+            return False
+
+        if len(sources) == 1 and sources[0].width is None:
+            sizes = sorted({size for leaf in jax.tree.leaves(params) for size in leaf.shape})
+            fitting = list(filter(fits, sizes))
+            sources[0].width = fitting[0] if len(fitting) == 1 else None
+        if None in (widths := [source.width for source in sources]):
+            raise ValueError(f"in an export, the width of the input of {name} is not known")
+        try:
+            y = output(widths)
+        except ValueError as error:
+            raise ValueError(f"{self.target} cannot run {name}: {error}") from None
+        if getattr(y, "ndim", 0) != 2 or y.dtype != self.dtype:
+            raise ValueError(f"in an export, {name} must give one feature axis of floats")
+        result, place = Value(y.shape[1]), self._places.get(ctx._path)
+        self.steps.append(Step(layer, name, sources, (result,), (params,), reverse, place))
+        return result
 
 
 def _in_one_dtype(params: PyTree) -> tuple[PyTree, np.dtype]:
@@ -193,7 +243,7 @@ def _sections(split: graph.Split, width: int | None, name: str) -> tuple[int, ..
 def _input_names(model: Layer) -> list[str]:
     if (wiring := wiring_of(model)) is None:
         return ["input"]
-    if isinstance(model, Reverse | Residual):
+    if isinstance(model, Wrapper):
         return _input_names(model.layer)
     readers = [node for node in wiring.nodes.values() if node.sources[0].label is None]
     if not isinstance(model, Graph):
@@ -212,12 +262,19 @@ def require_settings(step: Step, target: str, **settings: tuple[Any, ...]) -> No
             raise ValueError(f"{target} cannot run {step.name}, which has {argument}={value!r}")
 
 
-def dense_activation(step: Step, target: str) -> tuple[str, list[float]]:
-    """The name and the constants of what follows a step: a `Dense`'s activation, or "none"."""
-    activation = step.layer.activation if isinstance(step.layer, Dense) else None
-    if not callable(activation):
-        return parse(activation)
+def has_activation(layer: Any) -> bool:
+    """Whether the exporters know a layer's activation by name."""
     known = [getattr(jax.nn, name) for name in ("softmax", "log_softmax", "mish")]
-    if activation not in (*known, jax.numpy.exp):
-        raise ValueError(f"{target} cannot run {step.name}, which has activation={activation!r}")
-    return activation.__name__, []
+    return not callable(layer.activation) or layer.activation in (*known, jax.numpy.exp)
+
+
+def dense_activation(step: Step, target: str) -> tuple[str, list[float]]:
+    """The name and the constants of what follows a step: its layer's activation, or "none"."""
+    if not isinstance(step.layer, Dense | Conv1D):
+        return parse(None)
+    if not has_activation(step.layer):
+        raise ValueError(
+            f"{target} cannot run {step.name}, which has activation={step.layer.activation!r}"
+        )
+    activation = step.layer.activation
+    return (activation.__name__, []) if callable(activation) else parse(activation)

@@ -1,6 +1,7 @@
 """Haiku's `LSTM` and `GRU`, from their params alone."""
 
 import functools
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,9 +17,12 @@ from jaxrnn.interop._assemble import (
     matrix_shape,
     trained,
 )
-from jaxrnn.interop._sources import pick
+from jaxrnn.interop._sources import pick, remind
 from jaxrnn.layers.base import Layer
 from jaxrnn.layers.recurrent import GRU
+
+_PLAINLY_AN_LSTM = re.compile(r"lstm(_?(cell|core|layer))?_?\d*$")
+_BESIDE_AN_LSTM = re.compile(r"head|out|input|proj|logit|class|linear|dense|fc|mlp|embed|predict")
 
 
 def from_haiku(params: Mapping[str, Any], *, name: str | None = None) -> tuple[Layer, PyTree]:
@@ -29,7 +33,8 @@ def from_haiku(params: Mapping[str, Any], *, name: str | None = None) -> tuple[L
     Args:
         params: what the transformed function's `init` returned. Other modules are left out.
         name: the core's module, such as `"encoder/lstm"`, if there are several. An LSTM's params
-            look like a linear layer's, so one whose name lacks "lstm" is found only by this.
+            look like a linear layer's, so one whose name lacks "lstm", or sounds like a head's, is
+            found only by this.
 
     Returns:
         An `LSTM`, or a `GRU` with `reset_after=False`, from `[T, B, I]` to `[T, B, H]`, and its
@@ -52,7 +57,7 @@ def from_haiku(params: Mapping[str, Any], *, name: str | None = None) -> tuple[L
         if set(own) == {"w_i", "w_h", "b"}:
             networks[path] = functools.partial(_gru, own, path)
         elif parent != path and (parent == name or _looks_like_lstm(params, parent)):
-            networks[parent] = functools.partial(_lstm, params, parent)
+            networks[parent] = functools.partial(_lstm, params, parent, parent == name)
     return finished(pick(networks, name, f"the modules are {list(params)}"))
 
 
@@ -61,10 +66,14 @@ def _inside(params: Mapping[str, Any], path: str) -> list[str]:
 
 
 def _looks_like_lstm(params: Mapping[str, Any], path: str) -> bool:
-    return "lstm" in path.rpartition("/")[2].lower() and len(_inside(params, path)) == 1
+    name = path.rpartition("/")[2].lower()
+    is_near_one = _BESIDE_AN_LSTM.search(name) and not _PLAINLY_AN_LSTM.search(name)
+    return "lstm" in name and not is_near_one and len(_inside(params, path)) == 1
 
 
-def _lstm(params: Mapping[str, Any], path: str) -> Converted:
+def _lstm(params: Mapping[str, Any], path: str, is_sure: bool) -> Converted:
+    if not (is_sure or _PLAINLY_AN_LSTM.search(path.lower())):
+        remind(f"{path!r} is taken for an LSTM by its name alone. If it is one, give name={path!r}")
     own = params[f"{path}/linear"]
     inner = _inside(params, path)
     if len(inner) > 1 or set(own) != {"w", "b"}:

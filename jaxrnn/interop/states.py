@@ -12,7 +12,15 @@ from jaxrnn._core.arrays import PyTree
 from jaxrnn._core.checks import describe
 from jaxrnn._core.extras import require
 from jaxrnn.interop._assemble import widened
-from jaxrnn.interop._places import Place, by_layer, is_uniform, recurrent_cells, state_sizes
+from jaxrnn.interop._places import (
+    Classic,
+    Place,
+    by_layer,
+    innermost,
+    is_uniform,
+    recurrent_cells,
+    state_sizes,
+)
 from jaxrnn.layers._running import children_of
 from jaxrnn.layers.base import Layer
 from jaxrnn.layers.recurrent import LSTM, LSTMState
@@ -92,7 +100,8 @@ def state_to(framework: str, model: Layer, state: PyTree) -> Any:
             by `jit` or `grad`.
 
     Returns:
-        Tensors on the CPU for PyTorch, and NumPy arrays otherwise, in float32 or wider.
+        Tensors on the CPU for PyTorch, and NumPy arrays otherwise, in float32 or wider. For "onnx",
+            those of layers that are no `LSTM`, `GRU` or `Elman` follow, as `to_onnx` takes them.
 
     Raises:
         ValueError: if `state` does not fit `model`, or the library has no layout for it.
@@ -102,8 +111,9 @@ def state_to(framework: str, model: Layer, state: PyTree) -> Any:
         >>> [array.shape for array in rnn.interop.state_to("mlcompute", rnn.LSTM(4), state)]
         [(1, 1, 8, 4), (1, 1, 8, 4)]
     """
-    entries = []
-    for group in _groups(framework, _places(framework, model)):
+    entries, others = [], _other_states(model, state) if framework == "onnx" else []
+    places = list(recurrent_cells(model, True)) if others else _places(framework, model)
+    for group in _groups(framework, places):
         parts = zip(*(_own_state(place, state) for place in group), strict=True)
         arrays = [_together(framework, np.stack(part), group) for part in parts]
         entries.append(arrays[:: -1 if framework in _C_FIRST else 1])
@@ -111,7 +121,7 @@ def state_to(framework: str, model: Layer, state: PyTree) -> Any:
     if framework.startswith("torch"):
         entries = jax.tree.map(require("torch").tensor, entries)
     if framework in ("keras", *_BY_LAYER) or (framework == "torch" and len(entries) > 1):
-        return [array for entry in entries for array in entry]
+        return [array for entry in entries for array in entry] + others
     if framework == "tfjs" and len(entries) > 1:
         return tuple(map(list, zip(*entries, strict=True)))
     pair = require("haiku").LSTMState if framework == "haiku" else lambda *both: both
@@ -169,9 +179,25 @@ def _together(framework: str, array: np.ndarray, group: list[Place]) -> np.ndarr
     return np.ascontiguousarray(array.swapaxes(0, 1)) if framework == "onnx_layout_1" else array
 
 
-def _own_state(place: Place, state: PyTree) -> list[np.ndarray]:
+def _at(place: Place, state: PyTree) -> PyTree:
     for label in place.path:
         state = state.get(label) if isinstance(state, dict) else None
+    return state
+
+
+def _other_states(model: Layer, state: PyTree) -> list[np.ndarray]:
+    """Those of the layers that are no classic cells, as `to_onnx` takes them."""
+    own = [_at(place, state) for place in innermost(model) if not isinstance(place.cell, Classic)]
+    leaves = map(np.asarray, jax.tree.leaves(own))
+    return [
+        np.array(part)
+        for x in leaves
+        for part in ((x.real, x.imag) if np.iscomplexobj(x) else (x,))
+    ]
+
+
+def _own_state(place: Place, state: PyTree) -> list[np.ndarray]:
+    state = _at(place, state)
     arrays = [widened(leaf, "state") for leaf in _leaves(state)]
     if tuple(a.shape[-1] for a in arrays if a.ndim) != state_sizes(place.cell):
         raise ValueError(f"state does not fit {place.name}, for which it has {describe(state)}")

@@ -29,7 +29,10 @@ _FROM_NN = (
     *("log_sigmoid", "log_softmax", "mish", "relu", "relu6", "selu", "sigmoid", "silu"),
     *("soft_sign", "softmax", "softplus"),
 )
-_FROM_NUMPY = "abs", "exp", "sin", "tanh", "bfloat16", "float16", "float32", "float64"
+_FROM_NUMPY = (
+    *("abs", "exp", "sin", "tanh", "maximum", "minimum", "subtract", "vecdot"),
+    *("bfloat16", "float16", "float32", "float64"),
+)
 FROM_JAX: dict[str, Any] = {f"jax.nn.{name}": getattr(jax.nn, name) for name in _FROM_NN} | {
     f"jax.numpy.{name}": getattr(jnp, name) for name in _FROM_NUMPY
 }

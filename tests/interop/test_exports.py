@@ -7,7 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from optional import require
-from support import assert_close, assert_same_bits, each, normal, random_params, randomized
+from support import (
+    MEMORIES,
+    assert_close,
+    assert_same_bits,
+    each,
+    normal,
+    random_params,
+    randomized,
+)
 
 import jaxrnn as rnn
 from jaxrnn import graph
@@ -107,6 +115,55 @@ def test_onnx_with_lengths_and_state(case):
     proto = to_onnx(model, params, lengths=True, state=True)
     found = run(proto, padded, lengths, *state_to("onnx", model, state))
     assert_close(found, [*jax.tree.leaves(ys), *state_to("onnx", model, end)], 1e-5)
+
+
+class Leaky(rnn.Elman):
+    def step(self, params, h, x, ctx):
+        return (h := 0.5 * h + jnp.sin(super().step(params, h, x, ctx)[0]) ** 3), h
+
+
+BY_STEP = {
+    "lstms": rnn.Stack(
+        [
+            BOTH(rnn.LSTM(4, projection_size=2, layer_norm=True, cell_clip=0.7, peepholes="all")),
+            rnn.Zoneout(rnn.GRU(2, activation="gelu"), 0.2),
+            Leaky(2),
+        ]
+    ),
+    "linear": rnn.Stack(
+        [
+            rnn.RGLRU(4, num_heads=2),
+            BOTH(rnn.LRU(2), rnn.MinGRU(2)),
+            rnn.MinLSTM(2),
+            rnn.SLSTM(4, 2),
+            rnn.Pool("max"),
+        ]
+    ),
+    "memories": rnn.Stack([*MEMORIES.values(), rnn.RMSNorm(), rnn.Dense(2, activation=jnp.sin)]),
+    "windows": rnn.Stack(
+        [
+            BOTH(rnn.Conv1D(2, 2, dilation=2), rnn.Conv1D(2, 2, padding="same", activation="silu")),
+            rnn.Conv1D(4, 3, stride=2, groups=2, padding="same"),
+            rnn.Conv1D(3, 2, padding=(2, 1), bias=False),
+            rnn.Pool1D("mean", 2, stride=1),
+            rnn.GRU(2),
+        ]
+    ),
+    "tied": rnn.Tied(
+        rnn.Embedding(7, 2), rnn.WeightDrop(rnn.Stack([rnn.Conv1D(2, 2), rnn.GRU(2)]), 0.1)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BY_STEP)
+def test_onnx_writes_other_layers_from_their_steps(name):
+    model, xs = BY_STEP[name], IDS if name == "tied" else XS
+    params, state, padded, (end, ys) = prepared(model, xs, lengths := np.array([5, 2, 0], np.int32))
+    proto = to_onnx(model, params, lengths=True, state=True)
+    found = run(proto, padded, lengths, *state_to("onnx", model, state))
+    assert_close(found, [ys, *state_to("onnx", model, end)], 1e-5)
+    row = xs[:4, :1]
+    assert_close(run(to_onnx(model, params), row)[0], rnn.apply(model, params, row)[1], 1e-5)
 
 
 def test_onnx_names_and_dynamic_axes():
@@ -266,19 +323,20 @@ def constants(name):
         ([to_torch], rnn.GRU(2, activation="relu"), "activation='relu'"),
         ([to_torch], rnn.GRU(2, recurrent_dropout=0.1), "recurrent_dropout=0.1"),
         ([to_torch], rnn.LSTM(2, projection_size=2), "projection_size=2"),
-        ([to_onnx], rnn.LSTM(3, projection_size=2), "projection_size=2"),
-        ([to_onnx, to_torch], rnn.LSTM(2, peepholes="all"), "peepholes='all'"),
-        ([to_onnx, to_torch], rnn.LSTM(2, cell_clip=1.0), "cell_clip=1.0"),
-        ([to_onnx, to_torch], rnn.LSTM(2, layer_norm=True), "layer_norm=True"),
+        ([to_onnx], rnn.Elman(2, activation=jax.scipy.special.gammaln), "uses lgamma"),
+        ([to_onnx, to_torch], rnn.Repeat(rnn.GRU(2), 2), ""),
+        ([to_onnx, to_torch], graph.Reshape([1, 2]), ""),
+        ([to_torch], rnn.LSTM(2, peepholes="all"), "peepholes='all'"),
+        ([to_torch], rnn.LSTM(2, cell_clip=1.0), "cell_clip=1.0"),
+        ([to_torch], rnn.LSTM(2, layer_norm=True), "layer_norm=True"),
         (
-            [to_onnx, to_torch],
+            [to_torch],
             rnn.LSTM(2, gate_activations=["sigmoid", "tanh"] * 2),
             "gate_activations",
         ),
-        ([to_onnx, to_torch], rnn.LSTM(2, output_activation="gelu"), "output_activation"),
-        ([to_onnx, to_torch], rnn.Dense(2, activation=jnp.sin), "activation="),
-        ([to_onnx, to_torch], rnn.Zoneout(rnn.GRU(2), 0.1), ""),
-        ([to_onnx, to_torch], graph.Reshape([-1]), ""),
+        ([to_torch], rnn.LSTM(2, output_activation="gelu"), "output_activation"),
+        ([to_torch], rnn.Dense(2, activation=jnp.sin), "activation="),
+        ([to_torch], rnn.Zoneout(rnn.GRU(2), 0.1), ""),
     ],
 )
 def test_what_the_target_lacks_is_named(exporters, layer, cause):

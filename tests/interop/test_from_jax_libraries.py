@@ -141,6 +141,17 @@ def test_haiku_among_other_modules(kind):
     )
 
 
+def test_a_haiku_head_is_not_taken_for_an_lstm():
+    linear = {"w": normal(5, 8), "b": normal(8)}
+    with pytest.raises(ValueError, match="no recurrent network"):
+        from_haiku({"lstm_head/linear": linear})
+    with pytest.warns(UserWarning, match="by its name alone"):
+        assert from_haiku({"lstm_a/linear": linear})[0] == rnn.LSTM(2)
+    assert from_haiku({"output_lstm_1/linear": linear, "lstm_head/linear": linear})[0] == rnn.LSTM(
+        2
+    )
+
+
 def test_haiku_networks_are_picked_by_name():
     def network(x):
         return [

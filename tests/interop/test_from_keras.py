@@ -183,8 +183,8 @@ def quantised():
     ("make", "cause"),
     [
         (lambda: L.GRU(H, name="g"), "'g' has no weights yet"),
-        (lambda: sequential(L.Conv1D(2, 2, name="c"), L.GRU(H)), "Conv1D 'c' is a kind of layer"),
-        (lambda: sequential(L.GRU(H), L.RepeatVector(2)), "RepeatVector"),
+        (lambda: sequential(L.UpSampling1D(name="u"), L.GRU(H)), "UpSampling1D 'u' is a kind of"),
+        (lambda: sequential(L.MaxPooling1D(padding="same")), "MaxPooling1D .* has settings"),
         (lambda: built(LSTM(H)), "not Keras's own class"),
         (lambda: built(L.GRU(H, lambda x: x, name="g")), "the activation of GRU 'g'"),
         (
@@ -192,14 +192,13 @@ def quantised():
             "'g' has a setting that Keras cannot",
         ),
         (lambda: built(L.Bidirectional(L.GRU(H), None)), "merge_mode None"),
-        (lambda: sequential(L.LayerNormalization()), "epsilon=0.001"),
         (lambda: sequential(L.Dropout(0.1, noise_shape=(1, None, N))), "noise_shape"),
-        (lambda: sequential(L.GRU(H), L.ReLU()), "must follow a Dense"),
+        (lambda: sequential(L.GRU(H), L.ReLU(threshold=1)), "has a threshold"),
         (lambda: sequential(L.Dense(2, lora_rank=1)), "lora_rank"),
         (quantised, "quantised"),
         (one_relu_twice, "uses 'r' 2 times"),
         (lambda: built(L.LayerNormalization(2, 1e-5), (None, 4, 5, N)), r"has axis=\[?2"),
-        (branching, "reads more than the layer before it"),
+        (branching, "is called with initial_state"),
         (dict, "must be a Keras layer or a path"),
     ],
 )
@@ -251,8 +250,8 @@ def test_a_file_reaches_nothing_outside_itself_and_damage_is_named(tmp_path):
         ("config.json", lambda _: b"[]", "damaged"),
         (
             "metadata.json",
-            lambda _: json.dumps({"keras_version": "2.13.1"}),
-            "Keras 2.13.1 saved it",
+            lambda _: json.dumps({"keras_version": "4.0.0"}),
+            "Keras 4.0.0 saved it",
         ),
     ]:
         with pytest.raises(ValueError, match=rf"cannot convert .*bad\.keras: .*{cause}"):

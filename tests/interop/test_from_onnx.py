@@ -1,5 +1,6 @@
 """`from_onnx` against onnxruntime, on nodes built here and on PyTorch's exports."""
 
+import pathlib
 import warnings
 
 import numpy as np
@@ -307,6 +308,154 @@ def run_time_weights():
 def test_what_cannot_be_reproduced_raises(proto, cause):
     with pytest.raises(ValueError, match=cause):
         from_onnx(proto)
+
+
+@pytest.mark.parametrize("name", ["back", "bisum", "bi2"])
+def test_what_tf2onnx_writes(name):
+    folder = pathlib.Path(__file__).parent.parent / "data" / "older_files"
+    with warnings.catch_warnings(record=True, action="always") as said:
+        model, params = from_onnx(folder / f"keras2_{name}.onnx")
+    assert ["last step first" in str(warning.message) for warning in said] == [True] * (
+        name == "back"
+    )
+    ys = rnn.apply(model, params, np.load(folder / "xs.npy"), time_major=False)[1]
+    assert_close(ys[:, :: -1 if said else 1], np.load(folder / f"keras2_{name}.npy"), 1e-5)
+
+
+def flipped(source, result):
+    return make_node("Slice", [source, "minus_one", "far_back", "zero", "minus_one"], [result])
+
+
+def around(*nodes, **arrays):
+    """The nodes give "out" of a bidirectional GRU's halves "f" and "b", or of others."""
+    halves = [
+        make_node("Gather", ["y", way], [name], axis=1)
+        for way, name in (("first", "f"), ("second", "b"))
+    ]
+    own = (
+        []
+        if any(node.op_type == "GRU" for node in nodes)
+        else [node_of("GRU", direction="bidirectional", outputs=["y", "h"]), *halves]
+    )
+    numbers = {
+        "zero": [0],
+        "one": [1],
+        "minus_one": [-1],
+        "far_back": [-(2**62)],
+        "first": 0,
+        "second": 1,
+        "two": np.float32(2),
+    }
+    return model_of([*own, *nodes], ["x"], ["out"], (arrays or weights("GRU", 2)) | numbers)
+
+
+def squeezed(source, result):
+    return make_node("Squeeze", [source, "one"], [result])
+
+
+UNDERSTOOD = {
+    "product": around(make_node("Mul", ["b", "f"], ["out"])),
+    "average": around(make_node("Add", ["f", "b"], ["s"]), make_node("Div", ["s", "two"], ["out"])),
+    "reduced": around(make_node("ReduceSum", ["y", "one"], ["out"], keepdims=0)),
+    "backward_first": around(make_node("Concat", ["b", "f"], ["out"], axis=2)),
+    "ends_summed": around(make_node("ReduceSum", ["h", "zero"], ["out"], keepdims=0)),
+    "turned_twice": around(
+        flipped("x", "r"),
+        node_of("GRU", "r"),
+        squeezed("y", "s"),
+        flipped("s", "out"),
+        **weights("GRU"),
+    ),
+    "two_forward_nodes": around(
+        *(node_of("GRU"), flipped("x", "r"), node_of("GRU", "r", "2"), flipped("y2", "z")),
+        *(make_node("Add", ["y", "z"], ["s"]), squeezed("s", "out")),
+        **weights("GRU") | weights("GRU", tag="2"),
+    ),
+    "turned_between": around(
+        *(node_of("GRU"), squeezed("y", "s"), flipped("s", "r"), node_of("GRU", "r", "2")),
+        *(squeezed("y2", "z"), flipped("z", "out")),
+        **weights("GRU") | weights("GRU", 1, H, "2"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNDERSTOOD)
+def test_reversals_and_merges_around_the_nodes_are_converted(name):
+    (expected,) = run(UNDERSTOOD[name], x=XS)
+    with warnings.catch_warnings(action="error"):
+        arguments = *from_onnx(UNDERSTOOD[name]), XS
+    found = rnn.apply(*arguments)[1] if expected.ndim == 3 else rnn.last_output(*arguments)
+    assert_close(found, expected, 1e-5)
+
+
+def test_what_lies_around_the_nodes_is_never_passed_over():
+    with pytest.raises(ValueError, match="Sub merges the directions"):
+        from_onnx(around(make_node("Sub", ["f", "b"], ["out"])))
+    skipping = make_node("Slice", ["x", "one", "minus_one", "zero"], ["r"])
+    with pytest.raises(ValueError, match="a Slice before GRU 'out' picks or reorders its steps"):
+        from_onnx(around(skipping, node_of("GRU", "r", outputs=["out"]), **weights("GRU")))
+    with pytest.warns(UserWarning, match=r"\['Relu', 'Tanh'\] around it are left out"):
+        nodes = (
+            make_node("Tanh", ["x"], ["r"]),
+            node_of("GRU", "r"),
+            make_node("Relu", ["y"], ["out"]),
+        )
+        from_onnx(around(*nodes, **weights("GRU")))
+
+
+@pytest.mark.parametrize("opset", [17, 11])
+def test_functions_keep_their_defaults_and_their_opsets(opset):
+    def function(name, nodes, version, **options):
+        opsets = [helper.make_opsetid("", version), helper.make_opsetid("own", 1)]
+        return helper.make_function("own", name, ["x", *"WRB"], ["out"], nodes, opsets, **options)
+
+    def passing_on(node, name):
+        node.attribute.append(helper.make_attribute_ref(name, onnx.AttributeProto.INT))
+        node.attribute[-1].ref_attr_name = "after"
+        return node
+
+    # Opset 11 has the axes as an attribute, and 17 as an input.
+    axes = [make_node("Constant", [], ["zero"], value_ints=[0])] * (opset == 17)
+    widen = make_node(
+        "Unsqueeze", ["W", *["zero"] * len(axes)], ["W1"], **{} if axes else {"axes": [0]}
+    )
+    gru = passing_on(
+        make_node("GRU", ["x", "W1", "R", "B"], ["out"], hidden_size=H), "linear_before_reset"
+    )
+    inner = function(
+        "Inner", [*axes, widen, gru], opset, attribute_protos=[helper.make_attribute("after", 1)]
+    )
+    call = passing_on(make_node("Inner", ["x", *"WRB"], ["out"], domain="own"), "after")
+    arrays = weights("GRU")
+    proto = model_of(
+        [make_node("Outer", ["x", *"WRB"], ["y"], domain="own")],
+        ["x"],
+        ["y"],
+        arrays | {"W": arrays["W"][0]},
+    )
+    proto.functions.extend([inner, function("Outer", [call], 17, attributes=["after"])])
+    proto.opset_import.append(helper.make_opsetid("own", 1))
+    expected = run(one_node("GRU", linear_before_reset=1), x=XS)[0]
+    assert_close(rnn.apply(*from_onnx(proto), XS)[1], merged(expected), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["Scan", "Loop"])
+def test_a_fixed_state_that_enters_through_a_loop_is_refused(kind):
+    def proto(value):
+        cell = node_of("GRU", more=["", "h"], outputs=["y", "new_h"], name="n")
+        inputs = (
+            (["h", "x"], ["h0", "xs"]) if kind == "Scan" else (["i", "flag", "h"], ["", "", "h0"])
+        )
+        loop = make_node(
+            kind, inputs[1], ["end", "ys"], body=graph_of([cell], inputs[0], ["new_h", "y"], {})
+        )
+        return model_of(
+            [loop], ["xs", "x"], ["ys"], weights("GRU") | {"h0": np.full((1, B, H), value, "f")}
+        )
+
+    assert from_onnx(proto(0))[0] == rnn.GRU(H, reset_after=False)
+    with pytest.raises(ValueError, match="GRU 'n' has a fixed initial_h"):
+        from_onnx(proto(1))
 
 
 def test_a_quantised_model_is_refused(tmp_path):

@@ -239,6 +239,61 @@ def test_tensors_beside_an_unprefixed_network_are_mentioned():
         from_torch(nn.GRU(N, H).state_dict() | {"fc.weight": torch.ones(2)})
 
 
+def test_layers_that_are_left_out_are_mentioned():
+    parts = {"embed": nn.Embedding(9, N), "rnn": nn.LSTM(N, H), "head": nn.Linear(H, 2)}
+    for source in (module := nn.ModuleDict(parts)), module.state_dict():
+        with pytest.warns(UserWarning, match=r"\['embed', 'head'\] are left out.*example"):
+            assert from_torch(source)[0] == rnn.LSTM(H)
+        with warnings.catch_warnings(action="error"):
+            from_torch(source, name="rnn")
+
+
+def test_converting_leaves_a_spectral_norm_as_it_was():
+    gru = nn.utils.parametrizations.spectral_norm(nn.GRU(N, H), "weight_hh_l0")
+    gru.parametrizations.weight_hh_l0.original.data.normal_()
+    before = {key: value.clone() for key, value in gru.state_dict().items()}
+    params = from_torch(gru)[1]
+    assert gru.training and all(torch.equal(v, before[k]) for k, v in gru.state_dict().items())
+    assert_same_bits(params["w_h"], as_numpy(gru.eval().weight_hh_l0.T))
+
+
+@pytest.mark.parametrize("core", ["core", "_core"], ids=["numpy_1", "numpy_2"])
+def test_a_checkpoint_with_numpy_values(tmp_path, core):
+    others = {
+        "loss": np.float32(1),
+        "level": np.uint8(2),
+        "history": np.ones((2, 2)),
+        "names": np.array(["a"]),
+    }
+    torch.save(
+        {"model": nn.GRU(N, H).state_dict(), **others},
+        path := tmp_path / "a.pt",
+        _use_new_zipfile_serialization=False,
+    )
+    path.write_bytes(path.read_bytes().replace(b"numpy._core", f"numpy.{core}".encode()))
+    assert from_torch(path)[0] == rnn.GRU(H)
+
+
+def test_a_file_that_cannot_be_read_is_called_what_it_is(tmp_path):
+    weights, path = nn.GRU(N, H).state_dict(), tmp_path / "a.pt2"
+    program = torch.export.export(nn.Linear(N, H), (torch.ones(1, N),))
+    for write, cause in [
+        (lambda: torch.save(weights, path, pickle_protocol=4), "a pickle of protocol 4"),
+        (lambda: torch.export.save(program, path), "a .pt2 program"),
+        (
+            lambda: torch.save({"model": weights, "notes": np.array([{}])}, path),
+            "Object array, for the entry 'notes'",
+        ),
+        (
+            lambda: torch.save({"model": weights, "rng": np.random.default_rng()}, path),
+            "would run numpy.random.*the entry 'rng'",
+        ),
+    ]:
+        write()
+        with pytest.raises(ValueError, match=cause):
+            from_torch(path)
+
+
 def test_a_file_runs_no_code(tmp_path):
     class Trap:
         def __reduce__(self):

@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
+import types
 import zipfile
 
 import numpy as np
 import pytest
 from optional import require
-from support import assert_close, assert_same_bits
+from support import assert_close, assert_same_bits, normal
 
 import jaxrnn as rnn
 from jaxrnn.interop import from_onnx, from_torch, state_from, state_to
@@ -16,18 +17,31 @@ pytestmark = pytest.mark.slow
 onnx, runtime = require("onnx"), require("onnxruntime")
 
 
-@pytest.fixture
-def silero(request):
-    folder = request.config.cache.mkdir("silero-vad-6.3")
-    if not (data := folder / "silero_vad" / "data").exists():
-        command = ["pip", "download", "--no-deps", "--only-binary=:all:", "silero-vad==6.3"]
+def unpacked(request, package, version):
+    folder = request.config.cache.mkdir(f"{package}-{version}")
+    if not (folder / package).exists():
+        command = ["pip", "download", "--no-deps", "--only-binary=:all:", f"{package}=={version}"]
         subprocess.run([sys.executable, "-m", *command, "--dest", folder], check=True)
         with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
             wheel.extractall(folder)
-    return data
+    return folder / package
 
 
-def test_silero_vads_lstm_from_both_of_its_files(silero):
+def test_resemblyzers_voice_encoder_converts_whole(request, monkeypatch):
+    torch, folder = require("torch"), unpacked(request, "resemblyzer", "0.1.4")
+    # Its own class, without the package's audio code, which needs other libraries.
+    package = types.ModuleType("resemblyzer")
+    package.__path__, package.audio = [str(folder)], None
+    monkeypatch.setitem(sys.modules, "resemblyzer", package)
+    encoder = require("resemblyzer.voice_encoder").VoiceEncoder("cpu", verbose=False)
+    spectra = abs(normal(2, 160, 40)) / 10
+    model, params = from_torch(encoder, torch.tensor(spectra[:1, :20]))
+    found = rnn.last_output(model, params, spectra, time_major=False)
+    assert_close(found, encoder(torch.tensor(spectra)).detach().numpy(), 1e-5)
+
+
+def test_silero_vads_lstm_from_both_of_its_files(request):
+    silero = unpacked(request, "silero_vad", "6.3") / "data"
     model, params = from_onnx(silero / "silero_vad_16k_sequence.onnx")
     other, other_params = from_torch(silero / "silero_vad_16k.safetensors")
     assert model == other == rnn.LSTM(128)

@@ -1,161 +1,229 @@
-"""From Keras's configs to our layers. Nothing that a config names is imported or run."""
+"""From the config of one Keras layer to ours. Nothing that a config names is imported or run."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+import functools
+from collections.abc import Callable
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrnn import graph
 from jaxrnn._core.arrays import Shape
-from jaxrnn.activations import Activation, written_out
+from jaxrnn.activations import Activation
+from jaxrnn.interop import _network
 from jaxrnn.interop._assemble import Converted, both_ways, cell_params, in_a_row, labelled, trained
+from jaxrnn.interop._network import Path, Value
 from jaxrnn.interop._sources import remind
+from jaxrnn.interop.keras import _activations
+from jaxrnn.interop.keras._sources import Entry, Source
 from jaxrnn.layers.base import Layer
-from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm
+from jaxrnn.layers.convolution import Conv1D
+from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm, RMSNorm
+from jaxrnn.layers.pooling import Pool1D
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman
 from jaxrnn.layers.stochastic import Dropout
-from jaxrnn.stack import Reverse
 
-Entry: TypeAlias = dict[str, Any]  # a serialised object: its "class_name" and its "config"
-
-_SAME_NAMES = "sigmoid tanh relu elu selu celu gelu softplus softsign log_sigmoid tanh_shrink"
-_ACTIVATIONS: dict[str, Activation] = {name: name for name in _SAME_NAMES.split()} | {
-    "linear": None,
-    "hard_sigmoid": ("hard_sigmoid", 1 / 6, 0.5),
-    "sparse_sigmoid": ("hard_sigmoid", 0.5, 0.5),
-    "hard_tanh": ("clamp", -1, 1),
-    "hard_shrink": ("hard_shrink", 0.5),
-    "soft_shrink": ("soft_shrink", 0.5),
-    "leaky_relu": ("relu", 0.2),
-    "relu6": ("relun", 0, 6),
-    "exponential": jnp.exp,
-    **dict.fromkeys(("hard_silu", "hard_swish"), "hard_swish"),
-    **dict.fromkeys(("silu", "swish"), jax.nn.silu),
-    **{name: getattr(jax.nn, name) for name in ("softmax", "log_softmax", "mish")},
-}
-_ACTIVATION_LAYERS = "Activation", "ReLU", "LeakyReLU", "ELU", "Softmax"
-_MERGES = {"concat": "concat", "sum": "sum", "mul": "mul", "ave": "mean"}
-_MASKS = "It reaches every layer, even those before which Keras warns that it loses its own."
+MASKS = "It reaches every layer, even those before which Keras warns that it loses its own."
+_DIRECTIONS = {"concat": "concat", "sum": "sum", "mul": "mul", "ave": "mean"}
+_JOINS = "Add", "Multiply", "Subtract", "Maximum", "Minimum", "Concatenate"
+_OPERATORS = {"__operators__.add": "add", "math.multiply": "multiply", "math.subtract": "subtract"}
 _CELLS = "LSTM", "GRU", "SimpleRNN"
+_OF_EACH_STEP = "Dense", "Dropout", "LayerNormalization", "BatchNormalization", *_activations.LAYERS
 
 
-class Converter:
-    """Takes the weights one by one, in the order of `get_weights`."""
+class Reader:
+    """Reads the last of `entries`, taking its weights in the order of `get_weights`."""
 
-    def __init__(self, weights: Iterator[np.ndarray]):
-        self._weights = weights
-        self._is_flipped = False  # Keras hands on a backward layer's outputs last step first
-        self._has_time = True
+    def __init__(self, source: Source, entries: list[Entry], path: Path):
+        self._source, self._entries, self._path = source, entries, path
+        self._shared: dict[str, Any] = {"weights": tuple(map(id, entries))}  # by all of its calls
 
-    def convert(self, entry: Entry) -> Converted:
-        kind, config = _checked(entry)
+    @functools.cached_property
+    def _weights(self) -> list[np.ndarray]:
+        return self._source.weights(self._entries)
+
+    def results(self, inputs: list[Value]) -> list[Callable[[], Value]]:
+        """Its output, and then any states."""
+        entry = self._entries[-1]
+        is_operation = ".ops" in str(entry.get("module"))  # such as that of `a + b`
+        if is_operation and entry["class_name"] not in _JOINS:
+            raise ValueError(f"{name_of(entry)} is an operation that cannot be converted")
+        value = self._output(entry, *inputs)
+        if vars(self).get("_weights"):
+            raise ValueError(f"{name_of(entry)} has more weights than its config accounts for")
+        if len(self._entries) == 1:
+            return [lambda: value]
+        return [lambda: value, *(functools.partial(_state, entry, value, i) for i in range(4))]
+
+    def _output(self, entry: Entry, x: Value, *others: Value) -> Value:
+        check_is_plain(entry, self._source)
+        kind, config, path = entry["class_name"], entry["config"], self._path
+        if kind in (*_JOINS, "Average", "Dot"):
+            return self._join(entry, x, *others)
+        if kind == "TFOpLambda" and config["function"] in _OPERATORS:
+            return _network.join(path, _OPERATORS[config["function"]], x, *others)
+        if others:
+            raise ValueError(f"{name_of(entry)} is given an initial state, or other inputs")
         match kind:
-            case "Sequential" | "Functional":
-                return self._in_a_row(entry)
-            case "TimeDistributed" if config["layer"]["class_name"] in ("Dense", "Dropout"):
-                return self.convert(config["layer"])
-            case "Bidirectional":
-                return self._bidirectional(entry)
-            case "RNN" | "LSTM" | "GRU" | "SimpleRNN":
-                self._is_flipped ^= config["go_backwards"]
-                self._has_time = config["return_sequences"]
-                return self._in_direction(self._cell(entry))
+            case "InputLayer" | "Identity" | "ActivityRegularization":
+                return x
+            case "Masking":
+                remind(f"{name_of(entry)} makes a mask: give apply the same one. {MASKS}")
+                return x
+            case "TimeDistributed" if config["layer"]["class_name"] in _OF_EACH_STEP:
+                return self._output(config["layer"], x)
+            case "Bidirectional" | "RNN" | "LSTM" | "GRU" | "SimpleRNN":
+                return self._recurrent(entry, x)
             case "LSTMCell" | "GRUCell" | "SimpleRNNCell" | "StackedRNNCells":
-                return self._cell(entry)
+                return _network.add(path, *self._cell(entry), x)
             case "Embedding":
                 if config["mask_zero"]:
-                    remind(f"{_name(entry)} has mask_zero: give apply mask=(ids != 0). {_MASKS}")
+                    remind(f"{name_of(entry)} has mask_zero: give apply mask=(ids != 0). {MASKS}")
                 shape = config["input_dim"], config["output_dim"]
-                return Converted(Embedding(*shape), {"table": self._take(entry, shape)})
+                return self._add(
+                    Embedding(*shape), {"table": self._take(entry, shape)}, x, shape[1]
+                )
             case "Dense":
-                size, bias = config["units"], config["use_bias"]
-                params = {"w": self._take(entry, (-1, size))}
-                params |= {"b": self._take(entry, (size,))} if bias else {}
-                activation = _activation(entry, "activation")
-                activation = None if activation == "none" else activation
-                return Converted(Dense(size, bias=bias, activation=activation), params)
+                size, options = config["units"], self._bias_and_activation(entry)
+                return self._add(Dense(size, **options), self._w_and_b(entry, -1, size), x, size)
+            case "Conv1D":
+                size, (steps,) = config["filters"], config["kernel_size"]
+                options = self._bias_and_activation(entry) | {"groups": config.get("groups", 1)}
+                options |= {"stride": config["strides"][0], "dilation": config["dilation_rate"][0]}
+                layer = Conv1D(size, steps, padding=config["padding"], **options)
+                params = self._w_and_b(entry, steps, -1, size)
+                return _network.along_time(path, layer, params, x, width=size, **self._shared)
+            case "MaxPooling1D" | "AveragePooling1D" if config["padding"] == "valid":
+                mode, (size,) = "max" if "Max" in kind else "mean", config["pool_size"]
+                return _network.along_time(
+                    path, Pool1D(mode, size, stride=config["strides"][0]), {}, x
+                )
+            case "GlobalMaxPooling1D" | "GlobalAveragePooling1D" if not config.get("keepdims"):
+                return _network.pool(path, "max" if "Max" in kind else "mean", x)
+            case "RepeatVector" if x.is_vector:
+                return _network.repeated(x, config["n"])
             case "Dropout" | "SpatialDropout1D":
-                return Converted(_dropout(entry), {})
-            case "LayerNormalization":
-                return self._layer_norm(entry)
-        raise ValueError(f"{_name(entry)} is a kind of layer that cannot be converted")
+                return self._add(_dropout(entry), {}, x)
+            case "LayerNormalization" | "RMSNormalization" | "BatchNormalization":
+                return self._norm(entry, x)
+            case _ if kind in _activations.LAYERS:
+                activation = _activations.by_layer(entry, self._source.version, name_of(entry))
+                return _network.activate(path, activation, x)
+        raise ValueError(f"{name_of(entry)} is a kind of layer, or has settings, that we lack")
 
-    def finish(self) -> None:
-        if next(self._weights, None) is not None:
-            raise ValueError("the model has more weights than its config accounts for")
-        if self._is_flipped and self._has_time:
-            remind(
-                "go_backwards gives Keras's outputs last step first; here ys[t] belongs to xs[t]"
-            )
+    def _add(self, layer: Layer, params: Any, x: Value, width: int | None = None) -> Value:
+        return _network.add(self._path, layer, params, x, width=width, **self._shared)
 
     def _take(self, entry: Entry, shape: Shape) -> np.ndarray:
-        """The next array. A first length of -1 is the input's width."""
-        if (array := next(self._weights, None)) is None:
-            raise ValueError(f"weights are missing for {_name(entry)}, as before it is built")
-        shape = (*array.shape[:1], *shape[1:]) if shape[0] == -1 else shape
-        return trained(array, shape, f"a weight of {_name(entry)}")
+        """The next array. A length of -1 is the input's width."""
+        if not self._weights:
+            raise ValueError(
+                f"weights are missing for {name_of(entry)}: it is not built, or its file has only "
+                "a link to them"
+            )
+        array = self._weights.pop(0)
+        shape = tuple(
+            found if n == -1 else n
+            for n, found in zip(shape, (*array.shape, 0, 0, 0), strict=False)
+        )
+        return trained(array, shape, f"a weight of {name_of(entry)}")
 
-    def _in_direction(self, layer: Converted) -> Converted:
-        return Converted(Reverse(layer.model), layer.params) if self._is_flipped else layer
+    def _activation(self, entry: Entry, key: str) -> Activation:
+        where = f"the {key} of {name_of(entry)}"
+        return _activations.by_setting(entry["config"][key], self._source.version, where)
 
-    def _in_a_row(self, model: Entry) -> Converted:
-        if model["class_name"] == "Functional":
-            _check_is_a_row(model)
-        layers: dict[str, Converted] = {}
-        for entry in model["config"]["layers"]:
-            kind, config = _checked(entry)
-            if kind == "Masking":
-                remind(f"{_name(entry)} makes a mask: give apply the same one. {_MASKS}")
-            elif kind in _ACTIVATION_LAYERS:
-                label, (dense, params) = layers.popitem() if layers else ("", (None, None))
-                if not (isinstance(dense, Dense) and dense.activation is None):
-                    raise ValueError(f"{_name(entry)} must follow a Dense without an activation")
-                activation = _activation_layer(entry, _name(entry))
-                layers[label] = Converted(dataclasses.replace(dense, activation=activation), params)
-            elif kind != "InputLayer":
-                layers[config["name"]] = self.convert(entry)
-        return labelled(layers)
+    def _bias_and_activation(self, entry: Entry) -> dict[str, Any]:
+        activation = self._activation(entry, "activation")
+        return {
+            "bias": entry["config"]["use_bias"],
+            "activation": None if activation == "none" else activation,
+        }
 
-    def _bidirectional(self, entry: Entry) -> Converted:
+    def _w_and_b(self, entry: Entry, *shape: int) -> dict[str, np.ndarray]:
+        params = {"w": self._take(entry, shape)}
+        return params | (
+            {"b": self._take(entry, shape[-1:])} if entry["config"]["use_bias"] else {}
+        )
+
+    def _join(self, entry: Entry, *sources: Value) -> Value:
+        kind, config = entry["class_name"], entry["config"]
+        if kind == "Concatenate":
+            _check_is_last_axis(entry, config["axis"], sources[0])
+        if kind != "Dot":
+            return _network.join(
+                self._path, "mean" if kind == "Average" else kind.lower(), *sources
+            )
+        if config["normalize"] or not sources[0].is_vector:
+            raise ValueError(f"{name_of(entry)} converts only between vectors, without normalize")
+        total = _network.add(self._path, graph.Function(jnp.vecdot), {}, *sources)
+        return _network.add(self._path, graph.Reshape([1]), {}, total, width=1)
+
+    def _norm(self, entry: Entry, x: Value) -> Value:
+        kind, config = entry["class_name"], entry["config"]
+        _check_is_last_axis(entry, config["axis"], x)
+        if config.get("rms_scaling"):
+            raise ValueError(f"{name_of(entry)} has rms_scaling: use RMSNormalization")
+        epsilon = config["epsilon"]
+        if kind == "RMSNormalization":
+            return self._add(RMSNorm(epsilon=epsilon), {"scale": self._take(entry, (-1,))}, x)
+        if (width := self._weights[0].size if self._weights else x.width) is None:
+            raise ValueError(f"{name_of(entry)} has no weights, and an input of unknown width")
+        gain = self._take(entry, (width,)) if config["scale"] else np.ones(width, "f")
+        offset = self._take(entry, (width,)) if config["center"] else np.zeros(width, "f")
+        if kind == "LayerNormalization":
+            return self._add(
+                LayerNorm(epsilon=epsilon), {"scale": gain, "offset": offset}, x, width
+            )
+        statistics = gain, offset, self._take(entry, (width,)), self._take(entry, (width,))
+        return _network.batch_norm(self._path, x, statistics, epsilon, **self._shared)
+
+    def _recurrent(self, entry: Entry, x: Value) -> Value:
         config = entry["config"]
-        if config["merge_mode"] not in _MERGES:
-            raise ValueError(
-                f"{_name(entry)} has merge_mode {config['merge_mode']}, as ours cannot"
+        if entry["class_name"] != "Bidirectional":
+            converted, widths = self._cell(entry), [_units(entry)]
+            x = dataclasses.replace(x, is_flipped=x.is_flipped != config["go_backwards"])
+        else:
+            ways, merge = (
+                [config["layer"], config.get("backward_layer") or config["layer"]],
+                config["merge_mode"],
             )
-        forward = config["layer"]
-        if forward["config"]["go_backwards"]:
-            raise ValueError(
-                f"{_name(entry)} has go_backwards in its forward layer, as ours cannot"
-            )
-        self._has_time = forward["config"]["return_sequences"]
-        directions = [self._cell(forward), self._cell(config.get("backward_layer") or forward)]
-        return self._in_direction(both_ways(directions, _MERGES[config["merge_mode"]]))
+            if merge not in _DIRECTIONS:
+                raise ValueError(f"{name_of(entry)} has merge_mode {merge}, as ours cannot")
+            if (config := ways[0]["config"])["go_backwards"]:
+                raise ValueError(
+                    f"{name_of(entry)} has go_backwards in its forward layer, as ours cannot"
+                )
+            converted = both_ways(list(map(self._cell, ways)), _DIRECTIONS[merge])
+            widths = list(map(_units, ways if merge == "concat" else ways[:1]))
+        value = _network.along_time(self._path, *converted, x, width=sum(widths), **self._shared)
+        return value if config["return_sequences"] else _network.ending(value)
 
     def _cell(self, entry: Entry) -> Converted:
-        kind, config = _checked(entry)
+        check_is_plain(entry, self._source)
+        kind, config = entry["class_name"], entry["config"]
         if config.get("stateful"):
-            remind(f"{_name(entry)} is stateful: give apply its states, and hand them on")
+            remind(f"{name_of(entry)} is stateful: give apply its states, and hand them on")
         if kind == "RNN":
             return self._cell(config["cell"])
         if kind == "StackedRNNCells":
             return in_a_row([self._cell(cell) for cell in config["cells"]])
         if (kind := kind.removesuffix("Cell")) not in _CELLS:
-            raise ValueError(f"{_name(entry)} is a kind of cell that cannot be converted")
+            raise ValueError(f"{name_of(entry)} is a kind of cell that cannot be converted")
 
-        size, activation = config["units"], _activation(entry, "activation")
+        size, activation = config["units"], self._activation(entry, "activation")
         options = {"bias": config["use_bias"], "recurrent_dropout": config["recurrent_dropout"]}
         cell: Layer = Elman(size, activation=activation, **options)
         order, num_biases = "h", 1
         if kind == "LSTM":
-            gate = _activation(entry, "recurrent_activation")
+            gate = self._activation(entry, "recurrent_activation")
             gates, order = (gate, gate, activation, gate), "ifgo"
             cell = LSTM(size, gate_activations=gates, output_activation=activation, **options)
         elif kind == "GRU":
-            options["gate_activation"] = _activation(entry, "recurrent_activation")
-            cell = GRU(size, reset_after=config["reset_after"], activation=activation, **options)
-            order, num_biases = "zrn", 1 + config["reset_after"]
+            options["gate_activation"] = self._activation(entry, "recurrent_activation")
+            reset_after = config.get("reset_after", False)  # which came with Keras 2.1.5
+            cell = GRU(size, reset_after=reset_after, activation=activation, **options)
+            order, num_biases = "zrn", 1 + reset_after
 
         width = len(order) * size
         arrays = [self._take(entry, (-1, width)), self._take(entry, (size, width))]
@@ -168,84 +236,62 @@ class Converter:
         dropout = Converted(Dropout(config["dropout"], variational=True), {})
         return labelled({"dropout": dropout, "cell": converted})
 
-    def _layer_norm(self, entry: Entry) -> Converted:
-        config = entry["config"]
-        ours: dict[str, list[Any]] = {"epsilon": [1e-5], "center": [True], "scale": [True]}
-        ours |= {"rms_scaling": [False], "axis": [-1, [-1]]}
-        match entry:
-            case {"build_config": {"input_shape": [*leading, _]}}:
-                ours["axis"] += [len(leading), [len(leading)]]
-        for name, allowed in ours.items():
-            if config.get(name, allowed[0]) not in allowed:
-                raise ValueError(f"{_name(entry)} has {name}={config[name]}; ours is {allowed[0]}")
-        scale = self._take(entry, (-1,))
-        return Converted(LayerNorm(), {"scale": scale, "offset": self._take(entry, scale.shape)})
 
-
-def _name(entry: Entry) -> str:
+def name_of(entry: Entry) -> str:
     return f"{entry['class_name']} {entry['config'].get('name')!r}"
 
 
-def _checked(entry: Entry) -> tuple[str, dict[str, Any]]:
+def check_is_plain(entry: Entry, source: Source) -> None:
     config = entry["config"]
-    if str(entry.get("module")).partition(".")[0] != "keras":
-        raise ValueError(f"{_name(entry)} is not Keras's own class, and so could compute anything")
-    policy = config.get("dtype")
-    if isinstance(policy, dict) and policy["class_name"] not in ("DTypePolicy", "FloatDTypePolicy"):
-        raise ValueError(f"{_name(entry)} is quantised ({policy['class_name']}), as ours cannot be")
-    if config.get("lora_rank"):
-        raise ValueError(f"{_name(entry)} has lora_rank set: merge its weights first")
-    return entry["class_name"], config
-
-
-def _check_is_a_row(model: Entry) -> None:
-    """That each layer of a functional model reads only the output of the one before."""
-    config = model["config"]
-    names = [layer["config"]["name"] for layer in config["layers"]]
-    for before, layer in zip(names, config["layers"][1:], strict=False):
-        match layer["inbound_nodes"]:
-            case [{"args": [{"config": {"keras_history": [source, _, 0]}}], "kwargs": others}]:
-                if source == before and not any(others.values()):
-                    continue
+    module = entry.get("module", None if source.names_modules else "keras")
+    if str(module).partition(".")[0] not in ("keras", "tf_keras"):
         raise ValueError(
-            f"{_name(layer)} reads more than the layer before it: convert layer by layer"
+            f"{name_of(entry)} is not Keras's own class, and so could compute anything"
         )
-    if config["output_layers"] not in ([names[-1], 0, 0], [[names[-1], 0, 0]]):
-        raise ValueError(f"{_name(model)} has other outputs than its last layer's")
+    policy = config.get("dtype")
+    plain = "DTypePolicy", "FloatDTypePolicy", "Policy"
+    if isinstance(policy, dict) and policy["class_name"] not in plain:
+        raise ValueError(
+            f"{name_of(entry)} is quantised ({policy['class_name']}), as ours cannot be"
+        )
+    if config.get("lora_rank"):
+        raise ValueError(f"{name_of(entry)} has lora_rank set: merge its weights first")
+    if config.get("time_major") or config.get("data_format") == "channels_first":
+        raise ValueError(f"{name_of(entry)} takes its axes in another order than [B, T, features]")
 
 
-def _activation(entry: Entry, key: str) -> Activation:
-    given, where = entry["config"][key] or "linear", f"the {key} of {_name(entry)}"
-    if isinstance(given, dict) and given["class_name"] in _ACTIVATION_LAYERS:
-        return _activation_layer(given, where)
-    if not isinstance(given, str) or given not in _ACTIVATIONS:
-        what = given if isinstance(given, str) else given["class_name"]
-        raise ValueError(f"{where} is {what!r}, which is not one of {list(_ACTIVATIONS)}")
-    return written_out(_ACTIVATIONS[given])
+def _check_is_last_axis(entry: Entry, axis: Any, x: Value) -> None:
+    rank = 2 if x.is_vector else 3
+    match entry:
+        case {"build_config": {"input_shape": [[*shape], *_] | [*shape]}}:
+            rank = len(shape)
+    if axis not in (-1, [-1], rank - 1, [rank - 1]):
+        raise ValueError(f"{name_of(entry)} has axis={axis}, and ours is the last")
 
 
-def _activation_layer(entry: Entry, where: str) -> Activation:
-    match _checked(entry):
-        case "Activation", _:
-            return _activation(entry, "activation")
-        case ("ReLU", {"threshold": 0, "max_value": None, "negative_slope": slope}) | (
-            "LeakyReLU",
-            {"negative_slope": slope},
-        ):
-            return written_out(("relu", slope))
-        case "ELU", {"alpha": alpha}:
-            return "elu", alpha
-        case "Softmax", {"axis": -1}:
-            return jax.nn.softmax
-    raise ValueError(f"{where} has a max_value, a threshold or an axis that cannot be converted")
+def _units(entry: Entry) -> int:
+    config = entry["config"]
+    return config.get("units") or _units(config.get("cell") or config["cells"][-1])
+
+
+def _state(entry: Entry, output: Value, index: int) -> Value:
+    """Of what `return_state` adds, `h` is the layer's `last_output`."""
+    config = entry["config"]
+    if entry["class_name"] in _CELLS and index == 0:
+        return _network.ending(output)
+    if config.get("merge_mode") == "concat" and (kind := config["layer"]["class_name"]) in _CELLS:
+        size, backward = _units(config["layer"]), 2 if kind == "LSTM" else 1
+        if index in (0, backward) and output.width:
+            return _network.features(
+                _network.ending(output), *((size, output.width) if index else (0, size))
+            )
+    raise ValueError(f"a state of {name_of(entry)} other than h is used, as ours cannot be")
 
 
 def _dropout(entry: Entry) -> Dropout:
     rate, noise_shape = entry["config"]["rate"], entry["config"].get("noise_shape")
-    if isinstance(noise_shape, dict):
-        noise_shape = noise_shape["config"]["value"]
     if entry["class_name"] == "SpatialDropout1D" or noise_shape is None:
         return Dropout(rate, variational=entry["class_name"] == "SpatialDropout1D")
     if len(noise_shape) == 3 and [length == 1 for length in noise_shape] == [False, True, False]:
         return Dropout(rate, variational=True)
-    raise ValueError(f"{_name(entry)} has noise_shape {noise_shape}, as ours cannot")
+    raise ValueError(f"{name_of(entry)} has noise_shape {noise_shape}, as ours cannot")

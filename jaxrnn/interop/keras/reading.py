@@ -1,46 +1,42 @@
-"""Gets a config and a flat list of weights from a live model, or from a file without Keras."""
+"""Follows a Keras model's config from its outputs back to its inputs."""
 
-import collections
-import io
-import json
-import re
-import zipfile
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-import numpy as np
-
+from jaxrnn import graph
 from jaxrnn._core.arrays import PyTree
-from jaxrnn._core.extras import require
-from jaxrnn.interop._assemble import finished
-from jaxrnn.interop._sources import is_path, naming_file
-from jaxrnn.interop.keras._layers import Converter
+from jaxrnn._core.labels import numbered
+from jaxrnn.interop import _network
+from jaxrnn.interop._assemble import Converted, finished
+from jaxrnn.interop._network import Path, Value
+from jaxrnn.interop._sources import is_path, naming_file, remind
+from jaxrnn.interop.keras._layers import MASKS, Reader, check_is_plain, name_of
+from jaxrnn.interop.keras._sources import Entry, Source, from_file, from_live
 from jaxrnn.layers.base import Layer
 
-_MAX_CONFIG_BYTES, _MAX_EXPANSION = 2**24, 100
-_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])")
+_MODELS = "Sequential", "Functional", "Model"
 
 
 def from_keras(source: Any) -> tuple[Layer, PyTree]:
-    """Converts a Keras 3 layer, a model of layers in a row, or its file to `(model, params)`.
+    """Converts a Keras layer, a whole model or its file to `(model, params)`.
 
-    Keras is batch-major, so give `apply` `time_major=False`. Where it has `return_sequences=False`,
-    call `last_output`. What Keras does by itself gives a warning: give `apply` its `mask`, and the
-    `state` of a stateful layer.
+    Keras is batch-major, so give `apply` `time_major=False`. Where it gives one vector for each
+    row, call `last_output`. What Keras does by itself gives a warning: give `apply` its `mask`, and
+    the `state` of a stateful layer. `BatchNormalization` becomes what it computes at inference.
 
     Args:
-        source: a built layer or model, or the path of a `.keras` file. Of a file, only the config
-            and the arrays are read: that needs h5py, and does not run Keras. Keras 2, `.h5` and
-            sharded files cannot be read.
+        source: a built layer or model of Keras 3, or the path of a `.keras` or `.h5` file of Keras
+            2 or 3. Of a file, only the config and the arrays are read, which needs h5py alone.
 
     Returns:
         A model from `[B, T, I]`, or token ids `[B, T]`, to `[B, T, O]`, and its params in float32
-            or wider. A Keras model becomes a `Stack` labelled with its layers' names.
+            or wider. Layers in a row become a `Stack`, and others a `Graph`, labelled with their
+            names. Several inputs or outputs are a dict by name.
 
     Raises:
         ValueError: for a damaged file, and for what cannot be reproduced exactly, such as a class
-            of your own, a branch, or a layer that is used twice. It names the layer.
+            of your own. It names the layer.
 
     Examples:
         >>> import keras
@@ -51,91 +47,158 @@ def from_keras(source: Any) -> tuple[Layer, PyTree]:
         (3, 24)
     """
     with naming_file(source):
-        config, weights = _read_file(source) if is_path(source) else _read_live(source)
-        converter = Converter(weights)
-        converted = converter.convert(config)
-        converter.finish()
-    return finished(converted)
+        return finished(_convert(from_file(source) if is_path(source) else from_live(source)))
 
 
-def _read_live(layer: Any) -> tuple[dict[str, Any], Iterator[np.ndarray]]:
-    keras = require("keras")
-    if not isinstance(layer, keras.Layer):
-        raise ValueError(f"source must be a Keras layer or a path, but is a {type(layer).__name__}")
-    if not layer.built:
-        raise ValueError(f"{layer.name!r} has no weights yet: build it, or call it once")
-    _check_uses(layer, keras)
-    try:
-        return keras.saving.serialize_keras_object(layer), iter(layer.get_weights())
-    except (TypeError, NotImplementedError) as error:
-        raise ValueError(
-            f"{layer.name!r} has a setting that Keras cannot describe: {error}"
-        ) from error
+class Tensor(NamedTuple):
+    """One result of one call of a layer."""
+
+    layer: str
+    call: int
+    position: int
 
 
-def _check_uses(layer: Any, keras: Any) -> None:
-    """A `Sequential` runs a layer as often as it was added, but lists it once, in a config too."""
-    if isinstance(layer, keras.Sequential):
-        for name, count in collections.Counter(inner.name for inner in layer._layers).items():
-            if count > 1:
-                raise ValueError(f"{layer.name!r} uses {name!r} {count} times: give each a layer")
-    for inner in layer.layers if isinstance(layer, keras.Model) else ():
-        _check_uses(inner, keras)
+def _convert(source: Source) -> Converted:
+    entry = source.entry
+    ends = _ends(entry, "input_layers") if entry["class_name"] in _MODELS[1:] else {}
+    inputs = _inputs(entry, ends) if len(ends) > 1 else [_network.given("input", _width(entry))]
+    outputs = [output() for output in _call(source, [entry], inputs)]
+    if any(output.is_flipped for output in outputs):
+        remind("go_backwards gives Keras's outputs last step first; here ys[t] belongs to xs[t]")
+    if len(outputs) > 1 and entry["class_name"] in _MODELS:
+        return _network.assemble(dict(zip(_ends(entry, "output_layers"), outputs, strict=True)))
+    model, params = _network.assemble(outputs[0])
+    if entry["class_name"] in _MODELS or len(params) != 1:
+        return Converted(model, params)
+    return Converted(*model.children().values(), *params.values())
 
 
-def _read_file(path: Any) -> tuple[dict[str, Any], Iterator[np.ndarray]]:
-    h5py = require("h5py")
-    if not zipfile.is_zipfile(path):
-        raise ValueError(
-            "it is not a whole .keras file, which is a zip. Keras can resave an .h5 file"
+def _inputs(model: Entry, ends: dict[str, Tensor]) -> list[Value]:
+    """Several inputs. One that has no time axis is read from `constants`."""
+    layers = {layer["config"]["name"]: layer for layer in model["config"]["layers"]}
+    looked_up = {
+        tensor.layer
+        for layer in layers.values()
+        if layer["class_name"] in ("Embedding", *_MODELS)
+        for call in layer["inbound_nodes"]
+        for tensor in _arguments(call)[0]
+    }
+    values, constants = {}, {}
+    for name, end in ends.items():
+        if len(shape := _shape(layers[end.layer])) == 2 and end.layer not in looked_up:
+            constants[name] = shape[1]
+        else:
+            values[name] = _network.given(name, shape[-1] if len(shape) > 2 else None)
+    for name, width in constants.items():
+        if not values:
+            raise ValueError(f"none of the inputs {list(ends)} has a time axis")
+        remind(f"the input {name!r} has no time axis: give it as constants={{{name!r}: ...}}")
+        sequence = next(iter(values.values()))
+        values[name] = _network.ending(
+            _network.add((name,), graph.Constant(name), {}, sequence, width=width)
         )
-    with zipfile.ZipFile(path) as archive:
-
-        def read(member: str, expansion: int = 0) -> bytes:
-            info = archive.getinfo(member)
-            if info.file_size > max(_MAX_CONFIG_BYTES, expansion * info.compress_size):
-                raise ValueError(f"its {member} would unpack to {info.file_size:,} bytes")
-            return archive.read(info)
-
-        version = json.loads(read("metadata.json"))["keras_version"]
-        if not version.startswith("3."):  # Keras 2 has another hard_sigmoid, and other paths
-            raise ValueError(f"Keras {version} saved it: load and save it again with Keras 3")
-        config, content = json.loads(read("config.json")), read("model.weights.h5", _MAX_EXPANSION)
-    return config, _weights(config, h5py.File(io.BytesIO(content), "r"), len(content))
+    return [values[name] for name in ends]
 
 
-def _weights(entry: dict[str, Any], group: Any, limit: int) -> Iterator[np.ndarray]:
-    """In the order of `get_weights`. HDF5 lists names alphabetically, so the config must lead."""
-    config, kind = entry["config"], entry["class_name"]
-    if "vars" in group:
-        own = _member(group, "vars")
-        yield from (_array(_member(own, str(i)), limit) for i in range(len(own)))
-    if kind == "Bidirectional":
-        for key, name in ("layer", "forward_layer"), ("backward_layer", "backward_layer"):
-            yield from _weights(config.get(key) or config["layer"], _member(group, name), limit)
-    elif kind == "TimeDistributed":
-        yield from _weights(config["layer"], _member(group, "layer"), limit)
-    elif kind in ("RNN", "LSTM", "GRU", "SimpleRNN"):
-        cell = config.get("cell", {"class_name": "", "config": {}})
-        yield from _weights(cell, _member(group, "cell"), limit)
-    for key in "layers", "cells":
-        counts: collections.Counter[str] = collections.Counter()
-        for inner in config.get(key, ()):
-            name = _WORD_START.sub("_", inner["class_name"]).lower()
-            numbered = f"{name}_{counts[name]}" if counts[name] else name
-            counts[name] += 1
-            if numbered in (members := _member(group, key)):
-                yield from _weights(inner, _member(members, numbered), limit)
+def _call(source: Source, entries: list[Entry], inputs: list[Value]) -> list[Callable[[], Value]]:
+    """The results of the last of `entries`. Each is built only if it is used, and so can raise."""
+    entry = entries[-1]
+    check_is_plain(entry, source)
+    if entry["class_name"] not in _MODELS:
+        path: Path = tuple(inner["config"]["name"] for inner in entries[len(entries) > 1 :])
+        return Reader(source, entries, path).results(inputs)
+    if entry["class_name"] == "Sequential":
+        last = inputs[0]
+        for layer in entry["config"]["layers"]:
+            last = _call(source, [*entries, layer], [last])[0]()
+        return [lambda: last]
+
+    layers = {
+        layer.get("name", layer["config"]["name"]): layer for layer in entry["config"]["layers"]
+    }
+    starts = dict(zip(_ends(entry, "input_layers").values(), inputs, strict=True))
+
+    @functools.cache
+    def results(name: str, number: int) -> list[Callable[[], Value]]:
+        layer = layers[name]
+        calls = layer["inbound_nodes"]
+        if layer["class_name"] in _MODELS:  # which may count the call that built them
+            number -= _first_call(entry, name)
+        tensors, others = _arguments(calls[number])
+        if others.pop("mask", None) is not None:
+            remind(f"{name_of(layer)} is given a mask: give apply the same one. {MASKS}")
+        if unknown := [key for key, value in others.items() if value not in (None, False, [])]:
+            raise ValueError(f"{name_of(layer)} is called with {unknown[0]}, as ours cannot be")
+        return list(
+            map(functools.cache, _call(source, [*entries, layer], list(map(value, tensors))))
+        )
+
+    def value(tensor: Tensor) -> Value:
+        if tensor in starts:
+            return starts[tensor]
+        return results(tensor.layer, tensor.call)[tensor.position]()
+
+    return [functools.partial(value, end) for end in _ends(entry, "output_layers").values()]
 
 
-def _member(group: Any, name: str) -> Any:
-    if not isinstance(group.get(name, getlink=True), require("h5py").HardLink):
-        raise ValueError(f"its weights have no {group.name}/{name}, or only a link to elsewhere")
-    return group[name]
+def _first_call(model: Entry, name: str) -> int:
+    config = model["config"]
+    calls = [call for layer in config["layers"] for call in layer["inbound_nodes"]]
+    tensors = [
+        *_ends(model, "output_layers").values(),
+        *(t for c in calls for t in _arguments(c)[0]),
+    ]
+    count = next(len(layer["inbound_nodes"]) for layer in config["layers"] if layer["name"] == name)
+    numbers = {tensor.call for tensor in tensors if tensor.layer == name}
+    if len(numbers) != count:
+        raise ValueError(f"it is not clear which call of the inner model {name!r} is which")
+    return min(numbers)
 
 
-def _array(dataset: Any, limit: int) -> np.ndarray:
-    if dataset.external or dataset.is_virtual or dataset.nbytes > limit:
-        raise ValueError(f"the weights {dataset.name} are not stored in the file itself")
-    array = np.asarray(dataset)
-    return array.view(jnp.bfloat16) if dataset.attrs.get("dtype") == "bfloat16" else array
+def _arguments(call: Any) -> tuple[list[Tensor], dict[str, Any]]:
+    """The tensors that a layer is called on, and its other arguments."""
+    tensors: list[Tensor] = []
+    others: dict[str, Any] = {}
+
+    def visit(argument: Any) -> None:
+        match argument:
+            case {"class_name": "__keras_tensor__", "config": {"keras_history": history}}:
+                tensors.append(Tensor(*history))
+            case [str(name), int(number), int(index), *keywords]:  # as Keras 2 writes one
+                tensors.append(Tensor(name, number, index))
+                others.update(*keywords)
+                visit(others.pop("y", []))  # the other operand of `x + y`
+            case {"args": positional, "kwargs": keywords}:
+                visit(positional)
+                others.update(keywords)
+            case list():
+                for item in argument:
+                    visit(item)
+            case _:
+                others[f"the argument {argument!r}"] = True
+
+    visit(call)
+    return tensors, others
+
+
+def _ends(model: Entry, key: str) -> dict[str, Tensor]:
+    """A functional model's inputs or outputs, by name."""
+    ends = model["config"][key]
+    if isinstance(ends, dict):  # in the order in which Keras flattens them
+        return {name: Tensor(*ends[name]) for name in sorted(ends)}
+    named: dict[str, Tensor] = {}
+    for tensor in _arguments(ends)[0]:
+        named[numbered(tensor.layer, named)] = tensor
+    return named
+
+
+def _shape(entry: Entry) -> list[Any]:
+    config = entry["config"]
+    known = config.get("batch_shape") or config.get("batch_input_shape")
+    return known or (entry.get("build_config") or {}).get("input_shape") or []
+
+
+def _width(entry: Entry) -> int | None:
+    """Of a lone input, as far as it is written down."""
+    shape = _shape((entry["config"].get("layers") or [entry])[0])
+    return shape[-1] if len(shape) > 2 and isinstance(shape[-1], int) else None

@@ -1,5 +1,9 @@
 """Collects the nodes, constants, inputs and outputs of an ONNX graph."""
 
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,12 +11,21 @@ import numpy as np
 from jaxrnn._core.extras import require
 
 _OPSET, _IR_VERSION = 17, 8  # the first with LayerNormalization, so that old runtimes will do
+_MAX_BYTES = 2**31 - 2**20
+
+
+@dataclasses.dataclass
+class Body:
+    inputs: list[str]
+    outputs: list[Any] = dataclasses.field(default_factory=list)
+    graph: Any = None
 
 
 class Builder:
     def __init__(self, dtype: Any):
         self.dtype, self._onnx = dtype, require("onnx")
         self._nodes: list[Any] = []
+        self._numbers = itertools.count()
         self._constants: dict[tuple[Any, ...], Any] = {}  # by content: shared weights are kept once
         self._inputs: list[Any] = []
         self._outputs: list[Any] = []
@@ -30,14 +43,37 @@ class Builder:
 
     def node(self, kind: str, inputs: list[Any], num_outputs: int, **attributes: Any) -> list[str]:
         """An input is a name, or else a constant: floats, NumPy integers or a list of int64."""
-        name = f"/{kind}_{len(self._nodes)}"
+        name = f"/{kind}_{next(self._numbers)}"
         sources = [i if isinstance(i, str) else self._constant(i) for i in inputs]
         outputs = [f"{name}:{number}" for number in range(num_outputs)]
         self._nodes.append(self._onnx.helper.make_node(kind, sources, outputs, name, **attributes))
         return outputs
 
+    @contextlib.contextmanager
+    def body(self, input_dtypes: list[Any], output_dtypes: list[Any]) -> Iterator[Body]:
+        """Nodes go into an inner graph meanwhile. It sees the values and constants around it."""
+        helper, outer, self._nodes = self._onnx.helper, self._nodes, []
+
+        def declared(names: list[str], dtypes: list[Any]) -> list[Any]:
+            kinds = (helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for dtype in dtypes)
+            return [
+                helper.make_tensor_value_info(*pair, None)
+                for pair in zip(names, kinds, strict=True)
+            ]
+
+        yield (body := Body([f"/given_{next(self._numbers)}" for _ in input_dtypes]))
+        outputs = declared([self.op("Identity", value) for value in body.outputs], output_dtypes)
+        body.graph = helper.make_graph(
+            self._nodes, "step", declared(body.inputs, input_dtypes), outputs
+        )
+        self._nodes = outer
+
     def model(self) -> Any:
         helper, constants = self._onnx.helper, list(self._constants.values())
+        if (size := sum(len(constant.raw_data) for constant in constants)) > _MAX_BYTES:
+            raise ValueError(
+                f"the weights take {size:,} bytes, and an ONNX model holds at most 2 GB"
+            )
         graph = helper.make_graph(self._nodes, "jaxrnn", self._inputs, self._outputs, constants)
         opsets = [helper.make_opsetid("", _OPSET)]
         return helper.make_model(

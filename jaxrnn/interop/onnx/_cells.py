@@ -12,10 +12,21 @@ from jaxrnn.interop.onnx._operators import FUNCTIONS, OPERATORS
 from jaxrnn.layers.recurrent import GRU, LSTM
 
 
+def fits_an_operator(step: Step) -> bool:
+    cell: Any = step.layer
+    if type(cell) not in [operator.cell for operator in OPERATORS.values()]:
+        return False
+    settings = {"projection_size": (None,), "cell_clip": (None,), "layer_norm": (False,)}
+    try:
+        require_settings(step, "ONNX", peepholes=(False, True), **settings)
+        _activations(step, 1)
+    except ValueError:
+        return False
+    return True
+
+
 def write_cell(builder: Builder, step: Step, x: str, lengths: str, start: list[str]) -> list[str]:
     """Returns the output `[T, B, D * H]`, and then the final states."""
-    settings = {"projection_size": (None,), "cell_clip": (None,), "layer_norm": (False,)}
-    require_settings(step, "ONNX", peepholes=(False, True), **settings)
     cell: Any = step.layer
     kind, operator = next(entry for entry in OPERATORS.items() if entry[1].cell is type(cell))
 

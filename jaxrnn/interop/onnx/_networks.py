@@ -1,76 +1,92 @@
-"""Finds which recurrent nodes make one network: those joined by nothing but changes of layout.
+"""Finds which recurrent nodes make one network: those that read nothing but one another."""
 
-Whether some operators only change the layout is tested, by passing numbered elements through them.
-"""
-
-import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from jaxrnn.interop.onnx._nodes import Recurrent
 from jaxrnn.interop.onnx._operators import OPERATORS
+from jaxrnn.interop.onnx._paths import MIXES, Form, form_of, way_in, way_out
 from jaxrnn.interop.onnx._values import LAYOUT, Scope
-
-_MERGES = {"Concat": "concat", "Add": "sum", "Sum": "sum", "Mul": "mul", "Mean": "mean"}
-_MAX_PROBE = 2**24
 
 
 @dataclasses.dataclass(eq=False)
 class Stage:
-    """One of our layers: a node, or a forward and a reverse node whose outputs are merged."""
+    """One of our layers: a node, or two that read one input in opposite directions."""
 
     nodes: list[Recurrent]
-    output: str
-    merge: str = "concat"
-    feature_order: np.ndarray | None = None  # in which it reads the stage before
+    flips: list[bool]  # whether each reads the network's input last step first
+    form: Form = dataclasses.field(default_factory=lambda: Form("concat"))  # of its output
+    outputs: list[str] = dataclasses.field(default_factory=list)  # the values in that form
+
+    @property
+    def scope(self) -> Scope:
+        return self.nodes[0].scope
+
+    def form_at(self, name: str, reader: Recurrent | None = None) -> Form | None:
+        flips = self.flips
+        return form_of(reader.scope if reader else self.scope, name, self.nodes, flips, reader)
 
 
 def find_networks(root: Scope) -> list[list[Stage]]:
-    scopes = list(root.with_inner())
     nodes = [
         Recurrent(node, scope)
-        for scope in scopes
+        for scope in root.with_inner()
         for node in scope.graph.node
         if node.op_type in (*OPERATORS, "DynamicQuantizeLSTM", "AttnLSTM")
     ]
-    pairs = [pair for scope in scopes for pair in _pairs(scope, nodes)]
-    paired = {id(node): pair for pair in pairs for node in pair.nodes}
-    stages = list(dict.fromkeys(paired.get(id(node)) or Stage([node], node.y) for node in nodes))
-
-    readers: dict[Stage, list[tuple[Stage, np.ndarray]]] = {stage: [] for stage in stages}
-    for upper in stages:
-        first = upper.nodes[0]
-        origin = _origin(first.scope, first.inputs.get("X", ""))
-        for lower in stages:
-            is_below = (
-                lower is not upper and lower.output == origin and _sees(first, lower.nodes[0])
-            )
-            if is_below and (order := _feature_order(lower, upper)) is not None:
-                readers[lower].append((upper, order))
+    stages = {node: Stage([node], [way_in(node).is_flipped]) for node in nodes}
+    for pair in itertools.combinations(nodes, 2):
+        if all(len(stages[node].nodes) == 1 for node in pair) and (stage := _paired(*pair)):
+            stages |= dict.fromkeys(pair, stage)
+    in_order = list(dict.fromkeys(stages.values()))
 
     networks: list[list[Stage]] = []
     ends: dict[Stage, list[Stage]] = {}
-    for stage in stages:  # a graph lists each node after those that it reads
-        network = ends.pop(stage, None)
-        if network is None or _starts_from(stage, network):
-            stage.feature_order = None
+    for stage in in_order:  # a graph lists each node after those that it reads
+        if (network := ends.pop(stage, None)) is None:
             networks.append(network := [])
         network.append(stage)
-        if len(readers[stage]) == 1:
-            ((upper, upper.feature_order),) = readers[stage]
-            ends[upper] = network
+        readers = [(upper, forms) for upper in in_order if (forms := _forms_read(stage, upper))]
+        if len(readers) == 1 and not _starts_from(readers[0][0], network):
+            ((upper, forms),) = readers
+            stage.form, upper.flips, ends[upper] = forms[0], [f.is_flipped for f in forms], network
     return networks
 
 
-def _sees(upper: Recurrent, lower: Recurrent) -> bool:
-    scope: Scope | None = upper.scope
-    while scope is not None and scope is not lower.scope:
-        scope = scope.outer
-    return scope is not None
+def _paired(one: Recurrent, other: Recurrent) -> Stage | None:
+    entries = [way_in(node) for node in (one, other)]
+    flips = [entry.is_flipped for entry in entries]
+    goes_back = [
+        (node.direction == "reverse") != flip
+        for node, flip in zip((one, other), flips, strict=True)
+    ]
+    readings = {
+        (e.origin, n.is_batch_major, n.scope, n.ways, n.is_standard)
+        for e, n in zip(entries, (one, other), strict=True)
+    }
+    if (
+        readings != {(entries[0].origin, one.is_batch_major, one.scope, 1, True)}
+        or goes_back[0] == goes_back[1]
+    ):
+        return None
+    order = -1 if goes_back[0] else 1
+    stage = Stage([one, other][::order], flips[::order])
+    joins = [node for node in way_out(one.scope, stage.nodes) if node.op_type in (*MIXES, "Concat")]
+    return stage if any(stage.form_at(join.output[0]) for join in joins) else None
+
+
+def _forms_read(lower: Stage, upper: Stage) -> list[Form]:
+    """How each node of `upper` gets the whole output of `lower`, if all do so alike."""
+    is_standard = all(node.is_standard for node in (*lower.nodes, *upper.nodes))
+    if lower is upper or not is_standard or lower.scope not in upper.scope.outwards():
+        return []
+    reached = {name for node in way_out(upper.scope, lower.nodes) for name in node.output}
+    if not all(node.inputs.get("X") in reached for node in upper.nodes):
+        return []
+    forms = [lower.form_at(node.inputs["X"], node) for node in upper.nodes]
+    alike = {form and (form.merge, repr(form.order)) for form in forms}
+    return [] if None in alike or len(alike) > 1 else list(filter(None, forms))
 
 
 def _starts_from(stage: Stage, network: list[Stage]) -> bool:
@@ -83,103 +99,40 @@ def _starts_from(stage: Stage, network: list[Stage]) -> bool:
     )
 
 
-def _path(scope: Scope, name: str) -> Iterator[Any]:
-    """The changes of layout that lead to a value, last first."""
-    seen = set()
-    while (
-        (node := scope.producer(name)) is not None and node.op_type in LAYOUT and name not in seen
-    ):
-        seen.add(name)
-        yield node
-        name = node.input[0]
+def read_the_end(stage: Stage) -> list[Any]:
+    """Sets the form in which the graph takes the last stage's output. Returns what comes after."""
+    scope, operators = stage.scope, way_out(stage.scope, stage.nodes)
+    names = [node.output[0] for node in operators if node.op_type not in LAYOUT]
+    forms = {name: form for name in names if (form := stage.form_at(name))}
+    before = {name: scope.ancestors(name) for name in forms}
+    last = [
+        name for name in forms if not any(name in before[other] for other in forms if other != name)
+    ]
+    if len({forms[name].merge for name in last}) > 1:
+        raise ValueError(f"the graph merges the directions of {stage.nodes[0]} in several ways")
+    stage.form, stage.outputs = forms[last[0]] if last else stage.form, last
 
-
-def _origin(scope: Scope, name: str) -> str:
-    return [name, *(node.input[0] for node in _path(scope, name))][-1]
-
-
-def _pairs(scope: Scope, nodes: list[Recurrent]) -> Iterator[Stage]:
-    unpaired = {node.y: node for node in nodes if node.scope is scope and node.is_standard}
-    for join in scope.graph.node:
-        if join.op_type not in _MERGES or len(join.input) != 2:
-            continue
-        both = [unpaired[y] for name in join.input if (y := _origin(scope, name)) in unpaired]
-        ways = sorted(node.direction for node in both)
-        readings = {(node.inputs.get("X"), node.is_batch_major) for node in both}
-        if ways != ["forward", "reverse"] or len(readings) > 1:
-            continue
-        stage = Stage(both, join.output[0], _MERGES[join.op_type])
-        for found, expected in _probes(stage, scope, stage.output):
-            if any(
-                np.array_equal(found.ravel(), e.ravel())
-                for e in (expected, expected.swapaxes(0, 1))
-            ):
-                for node in both:
-                    del unpaired[node.y]
-                yield stage
-                break
-
-
-def _feature_order(lower: Stage, upper: Stage) -> np.ndarray | None:
-    reader = upper.nodes[0]
-    if not all(node.is_standard for node in (*lower.nodes, reader)):
-        return None
-    for found, expected in _probes(lower, reader.scope, reader.inputs["X"]):
-        found = found.swapaxes(0, 1) if reader.is_batch_major and found.ndim == 3 else found
-        if found.shape == expected.shape:
-            order = np.empty(found.shape[-1], int)
-            order[np.argsort(found[0, 0])] = np.argsort(expected[0, 0])
-            if np.array_equal(found, expected[..., order]):
-                return order
-    return None
-
-
-def _probes(stage: Stage, scope: Scope, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """What `name` holds if the stage's nodes give numbered elements; and the stage's `[T, B, F]`.
-
-    A Reshape may fix T and B, so each pair that one of them mentions is tried.
-    """
-    lengths = [5, 3]
-    for node in _path(scope, name):
-        if node.op_type == "Reshape":
-            with contextlib.suppress(ValueError):
-                lengths += [int(n) for n in scope.value(node.input[1]).flat[:2] if n > 0]
-    sizes = [node.weights("R").shape[-1] for node in stage.nodes]
-    for num_steps, batch in itertools.product(dict.fromkeys(lengths), repeat=2):
-        if num_steps * batch * 2 * sum(sizes) > _MAX_PROBE:
-            continue
-        given = {}
-        outputs: list[np.ndarray] = []
-        for node, size in zip(stage.nodes, sizes, strict=True):
-            count, start = num_steps * batch * node.ways * size, sum(y.size for y in outputs)
-            y = np.arange(start + 1, start + 1 + count, dtype=float).reshape(
-                num_steps, batch, -1, size
+    understood = set().union(*before.values())
+    for node in operators:
+        sources = [scope.ancestors(name) for name in node.input if scope.is_run_time(name)]
+        is_direct = not any(source & forms.keys() for source in sources)
+        has_two_ways = sum(node.ways for node in stage.nodes) == 2
+        if (
+            has_two_ways
+            and node.op_type in MIXES
+            and len(sources) > 1
+            and is_direct
+            and node.output[0] not in understood
+        ):
+            raise ValueError(
+                f"{node.op_type} merges the directions of {stage.nodes[0]} as ours cannot"
             )
-            given[node.y] = y.swapaxes(0, 1) if node.is_batch_major else y.swapaxes(1, 2)
-            outputs.append(y.reshape(num_steps, batch, -1))
-        for leading in (num_steps, batch), (batch, num_steps):
-            try:
-                found = scope.value(name, _shapes_of_inputs(scope, leading) | given)
-                yield found, _merged(outputs, stage.merge)
-            except ValueError:  # these lengths do not fit
-                continue
 
-
-def _shapes_of_inputs(scope: Scope, leading: tuple[int, int]) -> dict[str, np.ndarray]:
-    """Stand-ins for the graph's inputs, from which a Reshape may take T and B."""
-    while scope.outer is not None:
-        scope = scope.outer
-    shapes = {name: given.type.tensor_type.shape.dim for name, given in scope.inputs.items()}
-    return {
-        name: np.broadcast_to(
-            0.0, [d.dim_value or (*leading, 1)[min(i, 2)] for i, d in enumerate(dims)]
-        )
-        for name, dims in shapes.items()
-    }
-
-
-def _merged(outputs: list[np.ndarray], merge: str) -> np.ndarray:
-    if merge == "concat":
-        return np.concatenate(outputs, axis=-1)
-    a, b = outputs
-    return {"sum": a + b, "mul": a * b, "mean": (a + b) / 2}[merge]
+    reached, after = {name for node in stage.nodes for name in node.outputs[:1] or ()}, []
+    needed = set().union(*(scope.ancestors(output.name) for output in scope.graph.output))
+    for node in scope.graph.node:
+        is_read = reached.intersection(node.input) and needed.intersection(node.output)
+        if is_read and node.op_type not in ("Shape", "Size"):
+            reached.update(node.output)
+            after += [] if node.output[0] in understood else [node]
+    return after

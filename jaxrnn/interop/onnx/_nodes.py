@@ -7,6 +7,7 @@ import numpy as np
 from jaxrnn._core.extras import require
 from jaxrnn.activations import Activation, Clipped, parse, written_out
 from jaxrnn.interop._assemble import Converted, cell_params, trained
+from jaxrnn.interop._sources import remind
 from jaxrnn.interop.onnx._operators import FUNCTIONS, OPERATORS
 from jaxrnn.interop.onnx._values import NotConstant, Scope, attributes
 
@@ -21,6 +22,8 @@ class Recurrent:
         self.name = node.name or next(iter(self.outputs), node.op_type)
         self.inputs = {role: name for role, name in zip(_INPUTS, node.input, strict=False) if name}
         self.y = next(iter(node.output), "")
+        self.last_h = [*node.output, "", ""][1]
+        self.opset = scope.opset_of(node)
         self.direction = self.settings.get("direction", b"forward").decode()
         self.is_batch_major = bool(self.settings.get("layout"))
         self.ways = 2 if self.direction == "bidirectional" else 1
@@ -38,7 +41,6 @@ class Recurrent:
         return trained(array, (self.ways, *shape), f"{role} of {self}") if shape else array
 
     def cells(self) -> list[Converted]:
-        self._check()
         operator, size = OPERATORS[self.kind], self.weights("R").shape[-1]
         if self.settings.get("hidden_size", size) != size:
             raise ValueError(
@@ -69,19 +71,23 @@ class Recurrent:
             cells.append(Converted(cell, params))
         return cells
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if not self.is_standard:
             raise ValueError(f"{self} is quantised, or otherwise not ONNX's own operator")
         if self.direction not in ("forward", "reverse", "bidirectional"):
             raise ValueError(f"{self} has the unknown direction {self.direction!r}")
-        schema = require("onnx.defs").get_schema(self.kind, self.scope.opset)
+        schema = require("onnx.defs").get_schema(self.kind, self.opset)
         if unknown := sorted(self.settings.keys() - schema.attributes.keys()):
             raise ValueError(f"{self} has the unknown attributes {unknown}")
         if unknown := sorted(self.inputs.keys() - {given.name for given in schema.inputs}):
             raise ValueError(f"{self} has {unknown}, which only an LSTM takes")
         for role in "initial_h", "initial_c":
-            name = self.inputs.get(role)
-            if name and not (self.scope.is_run_time(name) or self.scope.is_zero(name)):
+            if (name := self.inputs.get(role)) is None:
+                continue
+            kinds = set(self.scope.kinds_of_start(name))
+            if "computed" in kinds:
+                remind(f"the graph computes the {role} of {self}: give it to apply as state")
+            if "fixed" in kinds:
                 raise ValueError(
                     f"{self} has a fixed {role}, {name!r}, that is not zero, and params have no "
                     "place for it. Make it an input of the graph, and give it to apply as state"

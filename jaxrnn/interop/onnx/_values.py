@@ -12,9 +12,19 @@ from jaxrnn._core.extras import require
 # Operators whose result holds only elements of their first input.
 LAYOUT = "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Dropout"
 _COPIES = (*LAYOUT, "Cast", "CastLike", "Slice", "Gather", "Split", "Expand", "Tile")
-_ARITHMETIC = "Add", "Sub", "Mul", "Div", "Sum", "Mean"
-_EVALUATED = (*_COPIES, "Concat", "Shape", "ConstantOfShape", "Neg", *_ARITHMETIC)
+_ARITHMETIC = "Add", "Sub", "Mul", "Div", "Sum", "Mean", "Max", "Min"
+_EVALUATED = (
+    *_COPIES,
+    "Concat",
+    "Shape",
+    "ConstantOfShape",
+    "Neg",
+    "ReduceSum",
+    "ReduceMean",
+    *_ARITHMETIC,
+)
 _MAX_ELEMENTS = 2**28
+OWN_OPSET = "jaxrnn opset "
 
 
 class NotConstant(ValueError):
@@ -24,8 +34,18 @@ class NotConstant(ValueError):
 class Scope:
     """A graph, which also sees the values of the graphs around it."""
 
-    def __init__(self, graph: Any, opset: int, folder: str | None, outer: "Scope | None" = None):
+    def __init__(
+        self,
+        graph: Any,
+        opset: int,
+        folder: str | None,
+        outer: "Scope | None" = None,
+        owner: Any = None,
+    ):
         self.graph, self.opset, self.folder, self.outer = graph, opset, folder, outer
+        # What a Loop or a Scan gives its body at first. A Scan of opset 8 has one input more.
+        given = list(owner.input)[-len(graph.input) :] if owner is not None else []
+        self._firsts = {own.name: name for own, name in zip(graph.input, given, strict=False)}
         self._tensors = {tensor.name: tensor for tensor in graph.initializer}
         self._nodes = {name: node for node in graph.node for name in node.output if name}
         self.inputs = {
@@ -37,7 +57,28 @@ class Scope:
         for node in self.graph.node:
             for attribute in node.attribute:
                 if attribute.HasField("g"):
-                    yield from Scope(attribute.g, self.opset, self.folder, self).with_inner()
+                    yield from Scope(attribute.g, self.opset, self.folder, self, node).with_inner()
+
+    def outwards(self) -> list["Scope"]:
+        """The outermost graph, and so on to this one."""
+        return [*(self.outer.outwards() if self.outer else ()), self]
+
+    def opset_of(self, node: Any) -> int:
+        """A node from a function keeps that function's."""
+        return (
+            int(node.doc_string[len(OWN_OPSET) :])
+            if node.doc_string.startswith(OWN_OPSET)
+            else self.opset
+        )
+
+    def copied(self, name: str) -> str:
+        """The value of which this one is a copy, perhaps in another dtype."""
+        source = self.producer(name)
+        return (
+            source.input[0]
+            if source is not None and source.op_type in ("Cast", "Identity")
+            else name
+        )
 
     def _home(self, name: str) -> "Scope":
         is_here = name in self._nodes or name in self._tensors or name in self.inputs
@@ -49,9 +90,9 @@ class Scope:
 
     def value(self, name: str, given: Mapping[str, np.ndarray] | None = None) -> np.ndarray:
         """Evaluates a constant, with `given` standing in for some of the graph's values."""
-        return self._evaluate(name, dict(given or {}))
+        return self._evaluate(name, dict(given or {}), bool(given))
 
-    def _evaluate(self, name: str, known: dict[str, np.ndarray]) -> np.ndarray:
+    def _evaluate(self, name: str, known: dict[str, np.ndarray], is_probe: bool) -> np.ndarray:
         onnx, node = require("onnx"), self.producer(name)
         if name in known:
             return known[name]
@@ -62,10 +103,16 @@ class Scope:
         if node.op_type == "Constant":
             constant = onnx.helper.get_attribute_value(node.attribute[0])
             return self._array(constant) if hasattr(constant, "dims") else np.array(constant)
+        if node.op_type == "ReverseSequence" and is_probe:  # in which every step is real
+            return np.flip(
+                self._evaluate(node.input[0], known, True), attributes(node).get("time_axis", 0)
+            )
         if node.op_type not in _EVALUATED:
             raise NotConstant(f"{name!r} comes from {node.op_type}, which is not evaluated")
 
-        inputs = {source: self._evaluate(source, known) for source in node.input if source}
+        inputs = {
+            source: self._evaluate(source, known, is_probe) for source in node.input if source
+        }
         if node.op_type == "Dropout":
             if any(inputs[flag].any() for flag in node.input[2:] if flag):
                 raise NotConstant(f"{name!r} comes from a Dropout in training mode")
@@ -80,7 +127,7 @@ class Scope:
             [node], "", [*map(untyped, inputs)], [*map(untyped, outputs)]
         )
         evaluator = require("onnx.reference").ReferenceEvaluator(
-            alone, opsets={node.domain: self.opset}
+            alone, opsets={node.domain: self.opset_of(node)}
         )
         known |= zip(outputs, map(np.asarray, evaluator.run(None, inputs)), strict=True)
         return known[name]
@@ -108,7 +155,33 @@ class Scope:
         return found
 
     def is_run_time(self, name: str) -> bool:
-        return any(other in self._home(other).inputs for other in self.ancestors(name))
+        def is_given(other: str) -> bool:
+            home = self._home(other)
+            if home.outer is not None and home._firsts.get(other):
+                return home.outer.is_run_time(home._firsts[other])
+            return other in home.inputs
+
+        return any(map(is_given, self.ancestors(name)))
+
+    def kinds_of_start(self, name: str) -> Iterator[str]:
+        """What the parts of an initial state are: "fixed" and not zero, "computed", or neither."""
+        home, node = self._home(name), self.producer(name)
+        if home.outer is not None and home._firsts.get(name):
+            yield from home.outer.kinds_of_start(home._firsts[name])
+        elif name in home.inputs or self.is_zero(name):
+            return
+        elif node is not None and node.op_type in (*_COPIES, "Concat", "Where"):
+            sources = {"Concat": node.input, "Where": node.input[1:]}.get(
+                node.op_type, node.input[:1]
+            )
+            for source in set(sources):
+                yield from home.kinds_of_start(source)
+        elif node is not None and node.op_type == "If":
+            for branch in attributes(node).values():
+                inner = Scope(branch, self.opset, self.folder, home)
+                yield from inner.kinds_of_start(branch.output[list(node.output).index(name)].name)
+        else:
+            yield "computed" if self.is_run_time(name) else "fixed"
 
     def is_zero(self, name: str) -> bool:
         """Whether a value holds only zeros, whatever its shape."""

@@ -11,9 +11,11 @@ from jaxrnn._core.extras import require
 from jaxrnn._core.labels import numbered
 from jaxrnn.interop._assemble import Converted, both_ways, finished, in_a_row
 from jaxrnn.interop._sources import is_path, naming_file, pick, remind
-from jaxrnn.interop.onnx._networks import Stage, find_networks
+from jaxrnn.interop.onnx._functions import inlined
+from jaxrnn.interop.onnx._networks import Stage, find_networks, read_the_end
 from jaxrnn.interop.onnx._nodes import Recurrent
-from jaxrnn.interop.onnx._values import NotConstant, Scope
+from jaxrnn.interop.onnx._paths import way_in
+from jaxrnn.interop.onnx._values import LAYOUT, NotConstant, Scope
 from jaxrnn.layers.base import Layer
 from jaxrnn.stack import Reverse
 
@@ -21,10 +23,11 @@ from jaxrnn.stack import Reverse
 def from_onnx(source: Any, *, name: str | None = None) -> tuple[Layer, PyTree]:
     """Converts the LSTM, GRU or RNN nodes of an ONNX model to `(model, params)`.
 
-    Nodes that feed one another through nothing but changes of layout are one network. The rest of
-    the graph is left out. A node's initial states and `sequence_lens` are `apply`'s `state` and
-    `lengths`, and `layout=1` is its `time_major=False`. As in onnxruntime, `clip` bounds what
-    enters the gates, and not the cell state.
+    Nodes that feed one another through nothing but changes of layout, reversals and merges of two
+    directions are one network. The rest of the graph is left out, with a warning. A node's initial
+    states and `sequence_lens` are `apply`'s `state` and `lengths`, and `layout=1` is its
+    `time_major=False`. As in onnxruntime, `clip` bounds what enters the gates, and not the cell
+    state.
 
     Args:
         source: a `ModelProto` or a path. A model with external data needs the path, and that data
@@ -58,41 +61,82 @@ def from_onnx(source: Any, *, name: str | None = None) -> tuple[Layer, PyTree]:
         opsets = [entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]
         if not opsets:
             raise ValueError("it is empty, truncated or no ONNX model: it imports no operators")
-        if proto.functions:
-            proto = require("onnx.inliner").inline_local_functions(proto)
+        proto = inlined(proto, opsets[0]) if proto.functions else proto
 
         networks: dict[str, Any] = {}
         for stages in find_networks(Scope(proto.graph, opsets[0], folder)):
             label = numbered(stages[0].nodes[0].name, networks)
-            networks[label] = functools.partial(_network, stages)
+            networks[label] = functools.partial(_network, stages, name is not None)
         hint = "it has no LSTM, GRU or RNN node. Some exporters write a cell out as plain operators"
         return finished(pick(networks, name, hint))
 
 
-def _network(stages: list[Stage]) -> Converted:
-    layers = [_layer(stage) for stage in stages]
+def _network(stages: list[Stage], is_named: bool) -> Converted:
+    for stage in stages:
+        for node in stage.nodes:
+            node.check()
     first, *others = (node for stage in stages for node in stage.nodes)
     for node in others:
         if not np.array_equal(_lengths(node), _lengths(first)):
             raise ValueError(f"{first} and {node} have different sequence_lens, but apply has one")
+    entry, after = way_in(first), read_the_end(last := stages[-1])
+    if entry.doubt and not is_named:
+        raise ValueError(
+            f"a {entry.doubt} before {first} picks or reorders its steps, as ours cannot. "
+            f"For the network without it, give name={first.name!r}"
+        )
+    layers = [_layer(stage, below) for stage, below in zip(stages, [None, *stages], strict=False)]
+    if last.form.order is not None:
+        layers[-1] = _with_directions_swapped(layers[-1], last)
+
     if not isinstance(lengths := _lengths(first), str):
         remind(f"{first} has the fixed sequence_lens {lengths}: give them to apply as lengths")
+    if last.form.is_flipped if last.outputs else last.flips[0]:
+        remind(
+            f"the graph gives the outputs of {last.nodes[0]} last step first; "
+            "here ys[t] belongs to xs[t]"
+        )
+    before = filter(None, map(first.scope.producer, sorted(first.scope.ancestors(entry.origin))))
+    data = [node for node in before if first.scope.is_run_time(node.output[0])]
+    kinds = {node.op_type for node in (*data, *after)} - {*LAYOUT, "Cast"}
+    if kinds and not is_named:
+        remind(
+            f"only the recurrent network {first.name!r} is converted, and the operators "
+            f"{sorted(kinds)} around it are left out. If you mean that, give name={first.name!r}"
+        )
     return in_a_row(layers)
 
 
-def _layer(stage: Stage) -> Converted:
+def _layer(stage: Stage, below: Stage | None) -> Converted:
     cells = [cell for node in stage.nodes for cell in node.cells()]
-    if (order := stage.feature_order) is not None:
+    if below is not None and (order := below.form.order) is not None:
         for _, params in cells:
             if len(params["w_x"]) != len(order):
                 raise ValueError(
                     f"{stage.nodes[0]} gets {len(order)} features, which W does not fit"
                 )
             params["w_x"] = params["w_x"][np.argsort(order)]
-    layer = both_ways(cells, stage.merge)
-    if stage.nodes[0].direction == "reverse":
+    layer = both_ways(cells, stage.form.merge)
+    if (stage.nodes[0].direction == "reverse") != stage.flips[0]:
         return Converted(Reverse(layer.model), layer.params)
     return layer
+
+
+def _with_directions_swapped(layer: Converted, stage: Stage) -> Converted:
+    """For a graph that puts the backward features first."""
+    cells, order = [cell for node in stage.nodes for cell in node.cells()], stage.form.order
+    size = len(cells[0].params["w_h"])
+    if isinstance(layer.model, Reverse) or not np.array_equal(
+        order, np.roll(np.sort(order), -size)
+    ):
+        raise ValueError(f"the graph shuffles the features of {stage.nodes[0]}, as ours cannot")
+    swapped = both_ways(
+        [
+            Converted(model, layer.params[way])
+            for (model, _), way in zip(cells, ("forward", "backward"), strict=True)
+        ][::-1]
+    )
+    return Converted(Reverse(swapped.model), swapped.params)
 
 
 def _lengths(node: Recurrent) -> Any:
@@ -101,6 +145,4 @@ def _lengths(node: Recurrent) -> Any:
     try:
         return node.scope.value(name) if name else ""
     except NotConstant:
-        source = node.scope.producer(name)
-        is_copy = source is not None and source.op_type in ("Cast", "Identity")
-        return source.input[0] if is_copy else name
+        return node.scope.copied(name)

@@ -10,12 +10,18 @@ import numpy as np
 from jaxrnn import graph
 from jaxrnn._core.arrays import PyTree
 from jaxrnn._core.extras import require
-from jaxrnn.interop._places import Classic, state_sizes
-from jaxrnn.interop._program import Program, Step, Value, dense_activation
+from jaxrnn.interop._places import state_sizes
+from jaxrnn.interop._program import Program, Step, Value, dense_activation, has_activation
 from jaxrnn.interop.onnx._builder import Builder
-from jaxrnn.interop.onnx._cells import write_cell
+from jaxrnn.interop.onnx._cells import fits_an_operator, write_cell
+from jaxrnn.interop.onnx._steps import Stepper
+from jaxrnn.interop.onnx._windows import write_window
+from jaxrnn.layers._running import changes_time
 from jaxrnn.layers.base import Layer
+from jaxrnn.layers.convolution import Conv1D
 from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm
+from jaxrnn.layers.pooling import Pool1D
+from jaxrnn.layers.stochastic import Dropout
 
 # Each takes `op`, which adds a node and makes constants of numbers; then x, and its own constants.
 _ACTIVATIONS: dict[str, Callable[..., str]] = {
@@ -54,17 +60,18 @@ def to_onnx(model: Layer, params: PyTree, *, lengths: bool = False, state: bool 
     """Exports an ONNX model, of opset 17, that computes what `apply` does without a key.
 
     Args:
-        model: a stack or graph of `LSTM`, `GRU`, `Elman`, `Bidirectional`, `Reverse`, `Residual`,
-            `Dense`, `Embedding`, `LayerNorm` and `Dropout`, joined by `Split`, `Concatenate`, `Add`
-            and `Multiply`.
+        model: a stack or graph of built-in layers and your own, with one batch axis and one feature
+            axis. Cells become ONNX's recurrent operators where those fit. Any other layer is
+            written from its own step, in a `Scan`.
         params: its params. The export is float32, so for half precision it matches `apply` on the
             params cast to float32. In JAX's 64-bit mode, any float64 param makes it float64, which
             onnxruntime's LSTM cannot run.
         lengths: add the int32 input `lengths [B]`, for padded batches. A mask with holes and
             `reset` cannot be exported.
         state: add the inputs `h_0`, `c_0`, `h_1`, ... and the outputs `new_h_0`, `new_c_0`, ...,
-            for streaming. Each is `[D, B, H]`, as `state_to("onnx", ...)` gives them. Without
-            them, every call starts from zeros.
+            for streaming, each `[D, B, H]`. After them come `state_0`, ... and `new_state_0`, ...,
+            each `[B, ...]`, for layers that are no `LSTM`, `GRU` or `Elman`.
+            `state_to("onnx", ...)` gives them all. Without them, every call starts afresh.
 
     Returns:
         An `onnx.ModelProto` from `xs [T, B, I]`, or int64 token ids `[T, B]`, to `ys [T, B, O]`,
@@ -72,8 +79,8 @@ def to_onnx(model: Layer, params: PyTree, *, lengths: bool = False, state: bool 
             of outputs is `ys_0`, `ys_1`, ...
 
     Raises:
-        ValueError: for any other layer, and for what ONNX's recurrent operators lack, such as
-            `projection_size`. It names the layer and the setting.
+        ValueError: for a container of your own, for an operation that cannot be written, and for
+            weights of more than 2 GB. It names the layer and the cause.
 
     Examples:
         >>> params = rnn.init(rnn.LSTM(8), jax.random.key(0), jnp.ones((5, 3)))
@@ -85,7 +92,7 @@ def to_onnx(model: Layer, params: PyTree, *, lengths: bool = False, state: bool 
     for name, flag in ("lengths", lengths), ("state", state):
         if not isinstance(flag, bool):
             raise ValueError(f"{name} must be True or False: the exported model takes the values")
-    return _Writer(Program(model, params, "ONNX"), lengths, state).finish()
+    return _Writer(Program(model, params, "ONNX", takes_any_step=True), lengths, state).finish()
 
 
 class _Writer:
@@ -93,8 +100,11 @@ class _Writer:
         self.builder = Builder(program.dtype)
         self.op, self.program = self.builder.op, program
         inputs = _named(program.inputs, "xs")
+        self.new_time: set[Value] = set()
         self.names = {value: self.builder.input(name, *self._type(value)) for name, value in inputs}
-        self.lengths = self.builder.input("lengths", np.int32, ["B"]) if has_lengths else ""
+        self.has_state = has_state
+        lengths = self.builder.input("lengths", np.int32, ["B"]) if has_lengths else ""
+        self.lengths = dict.fromkeys(self.names, lengths)  # a window may change them
         self.states = [
             [
                 (f"{part}_{number}", [len(places), "B", size])
@@ -105,84 +115,130 @@ class _Writer:
         for name, shape in (entry for layer in self.states for entry in layer):
             self.builder.input(name, self.builder.dtype, shape)
         self.ends: list[list[list[str]]] = [[] for _ in program.layers]
+        self.other_ends: list[tuple[str, str, Any, list[Any]]] = []
+        self._masks: dict[str, str] = {}
 
     def finish(self) -> Any:
         for step in self.program.steps:
+            self.lengths |= dict.fromkeys(step.results, self.lengths[step.sources[0]])
+            if step.sources[0] in self.new_time or (
+                not isinstance(step.layer, str) and changes_time(step.layer)
+            ):
+                self.new_time.update(step.results)
             results = self._write(step, *(self.names[source] for source in step.sources))
             self.names |= zip(
                 step.results, [results] if isinstance(results, str) else results, strict=True
             )
         for name, value in _named(self.program.outputs, "ys"):
-            self.builder.output(name, self._masked(self.names[value], value), *self._type(value))
+            self.builder.output(name, self._masked(value), *self._type(value))
         for entries, ends in zip(self.states, self.ends, strict=False):
             for (name, shape), parts in zip(entries, zip(*ends, strict=True), strict=True):
                 end = self.op("Concat", *parts, axis=0)
-                if self.lengths:  # onnxruntime would give zeros for a row with no steps
-                    has_steps = self.op("Greater", self.lengths, np.int32(0))
-                    end = self.op("Where", self.op("Unsqueeze", has_steps, [0, 2]), end, name)
                 self.builder.output(f"new_{name}", end, self.builder.dtype, shape)
+        for output in self.other_ends:
+            self.builder.output(*output)
         return self.builder.model()
 
     def _type(self, value: Value) -> tuple[Any, list[Any]]:
         if value.is_ids:
             return np.int64, ["T", "B"]
-        return self.builder.dtype, ["T", "B", value.width]
+        return self.builder.dtype, [None if value in self.new_time else "T", "B", value.width]
 
-    @functools.cached_property
-    def _mask(self) -> str:
-        op, first = self.op, next(iter(self.names.values()))
-        steps = op("Range", np.int64(0), op("Gather", op("Shape", first), np.int64(0)), np.int64(1))
-        return op(
-            "Less",
-            op("Unsqueeze", steps, [1]),
-            op("Cast", self.lengths, to=require("onnx").TensorProto.INT64),
-        )
+    def _mask(self, value: Value) -> str:
+        op, lengths = self.op, self.lengths[value]
+        if lengths and lengths not in self._masks:
+            count = op("Gather", op("Shape", self.names[value]), np.int64(0))
+            steps = op("Unsqueeze", op("Range", np.int64(0), count, np.int64(1)), [1])
+            wide = op("Cast", lengths, to=require("onnx").TensorProto.INT64)
+            self._masks[lengths] = op("Less", steps, wide)
+        return self._masks.get(lengths, "")
 
-    def _masked(self, name: str, value: Value) -> str:
-        if not self.lengths:
-            return name
+    def _masked(self, value: Value) -> str:
+        if not (mask := self._mask(value)):
+            return self.names[value]
         if value.is_ids:
-            return self.op("Where", self._mask, name, np.int64(0))
-        return self.op("Where", self.op("Unsqueeze", self._mask, [2]), name, 0.0)
+            return self.op("Where", mask, self.names[value], np.int64(0))
+        return self.op("Where", self.op("Unsqueeze", mask, [2]), self.names[value], 0.0)
 
     def _write(self, step: Step, x: str, *others: str) -> str | list[str]:
-        op, params = self.op, step.params[0] if step.params else {}
-        match step.layer:
-            case "concat":
-                return op("Concat", x, *others, axis=-1)
-            case "mul":
+        op, params, source = self.op, step.params[0] if step.params else {}, step.sources[0]
+        layer: Any = step.layer
+        if isinstance(layer, str):
+            if layer == "mul":
                 return functools.reduce(functools.partial(op, "Mul"), others, x)
-            case "sum" | "mean" as how:
-                return op(how.title(), x, *others)
-            case graph.Split():
-                widths = [result.width for result in step.results]
-                return self.builder.node("Split", [x, widths], len(widths), axis=-1)
-            case Dense():
-                y = op("MatMul", x, params["w"])
-                name, constants = dense_activation(step, "ONNX")
-                return _ACTIVATIONS[name](
-                    op, op("Add", y, params["b"]) if "b" in params else y, *constants
-                )
-            case Embedding(vocab_size):
-                ids = self._masked(x, step.sources[0])
-                # Gather would wrap a negative id, but it refuses one that is too large.
-                ids = op("Where", op("Less", ids, np.int64(0)), np.int64(vocab_size), ids)
-                return op("Gather", params["table"], ids)
-            case LayerNorm(epsilon=epsilon):
-                weights = params["scale"], params["offset"]
-                return op("LayerNormalization", x, *weights, epsilon=float(epsilon))
-            case cell if isinstance(cell, Classic):
-                y, *end = write_cell(self.builder, step, x, self.lengths, self._start(step))
-                self.ends[step.place[0]].append(end)
-                return y
-        return x  # Dropout
+            return (
+                op("Concat", x, *others, axis=-1)
+                if layer == "concat"
+                else op(layer.title(), x, *others)
+            )
+        kind = type(layer)  # a subclass may compute anything
+        if kind is graph.Split:
+            widths = [result.width for result in step.results]
+            return self.builder.node("Split", [x, widths], len(widths), axis=-1)
+        if kind is Dense and has_activation(layer):
+            y = op("MatMul", x, params["w"])
+            return self._activated(step, op("Add", y, params["b"]) if "b" in params else y)
+        if kind is Embedding:
+            # Gather would wrap a negative id, but it refuses one that is too large.
+            ids = self._masked(source)
+            ids = op("Where", op("Less", ids, np.int64(0)), np.int64(layer.vocab_size), ids)
+            return op("Gather", params["table"], ids)
+        if kind is LayerNorm:
+            weights = params["scale"], params["offset"]
+            return op("LayerNormalization", x, *weights, epsilon=float(layer.epsilon))
+        if kind is Pool1D or (kind is Conv1D and not (self.has_state and layer._streams)):
+            y, lengths = write_window(
+                self.builder, step, self._masked(source), self.lengths[source]
+            )
+            self.lengths[step.results[0]] = lengths
+            return self._activated(step, y)
+        if kind is Dropout:
+            return x
+        return self._by_step(step) if step.place is None else self._cell(step, x)
 
-    def _start(self, step: Step) -> list[str]:
-        number, first = step.place
-        names = [name for name, _ in self.states[number]] if self.states else []
-        if len(step.params) == len(self.program.layers[number]):
-            return names
-        return [self.op("Gather", name, [first]) for name in names]
+    def _activated(self, step: Step, x: str) -> str:
+        name, constants = dense_activation(step, "ONNX")
+        return _ACTIVATIONS[name](self.op, x, *constants)
+
+    def _cell(self, step: Step, x: str) -> str:
+        assert step.place is not None
+        op, (number, first), lengths = self.op, step.place, self.lengths[step.sources[0]]
+        start = [name for name, _ in self.states[number]] if self.states else []
+        if len(step.params) != len(self.program.layers[number]):
+            start = [op("Gather", name, [first]) for name in start]
+        if fits_an_operator(step):
+            y, *end = write_cell(self.builder, step, x, lengths, start)
+            if lengths and start:  # onnxruntime would give zeros for a row with no steps
+                has_steps = op("Unsqueeze", op("Greater", lengths, np.int32(0)), [0, 2])
+                end = [op("Where", has_steps, *pair) for pair in zip(end, start, strict=True)]
+        else:
+            runs = [
+                Stepper(self.builder, step, params).write(
+                    [x],
+                    self._mask(step.sources[0]),
+                    [op("Gather", s, np.int64(way)) for s in start],
+                    step.reverse or bool(way),
+                )
+                for way, params in enumerate(step.params)
+            ]
+            ys, *ends = zip(*runs, strict=True)
+            y = op("Concat", *ys, axis=-1)
+            end = [op("Concat", *(op("Unsqueeze", s, [0]) for s in both), axis=0) for both in ends]
+        self.ends[number].append(end)
+        return y
+
+    def _by_step(self, step: Step) -> str:
+        stepper = Stepper(self.builder, step, step.params[0])
+        types = stepper.state_types if self.has_state else []
+        start = [
+            self.builder.input(f"state_{len(self.other_ends) + i}", *t) for i, t in enumerate(types)
+        ]
+        xs, mask = [self.names[source] for source in step.sources], self._mask(step.sources[0])
+        y, *end = stepper.write(xs, mask, start, step.reverse)
+        self.other_ends += [
+            (f"new_{name}", e, *t) for name, e, t in zip(start, end, types, strict=False)
+        ]
+        return y
 
 
 def _named(tree: Any, default: str) -> list[tuple[str, Value]]:

@@ -16,7 +16,9 @@ def to_torch(model: Layer, params: PyTree) -> Any:
     `forward(xs, state=None, lengths=None)`, which needs jaxrnn wherever it runs.
 
     Args:
-        model: a stack or graph of the layers that `to_onnx` lists.
+        model: a stack or graph of `LSTM`, `GRU`, `Elman`, `Dense`, `Embedding`, `LayerNorm` and
+            `Dropout`, in the built-in wrappers, and joined by `Split`, `Concatenate`, `Add` and
+            `Multiply`.
         params: its params. The module is float32, so for half precision it matches `apply` on the
             params cast to float32; its `bfloat16()` or `half()` goes back. In JAX's 64-bit mode,
             any float64 param makes it float64.

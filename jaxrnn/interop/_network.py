@@ -1,0 +1,255 @@
+"""How every reader of whole models builds one: from values that layers make of other values.
+
+A value is a sequence, or one vector for each row. A vector is what `last_output` reads off the node
+that made it, so the layers after it need no other form.
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrnn import graph
+from jaxrnn._core.arrays import PyTree
+from jaxrnn._core.labels import numbered
+from jaxrnn.activations import Activation
+from jaxrnn.graph.model import Graph
+from jaxrnn.interop._assemble import Converted, labelled
+from jaxrnn.layers.base import Layer
+from jaxrnn.layers.convolution import Conv1D
+from jaxrnn.layers.feedforward import Dense
+from jaxrnn.layers.pooling import Pool, Repeat
+from jaxrnn.layers.tied import Tied
+from jaxrnn.stack import Reverse
+
+Path = tuple[str, ...]
+_SERIAL = itertools.count()
+_SOME_LENGTHS = (*range(1, 9), *range(1000, 1064))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    path: Path  # its label, after those of the models around it
+    layer: Layer | None = None  # None for an input
+    params: PyTree = None
+    sources: tuple["Value", ...] = ()
+    weights: Hashable = dataclasses.field(default_factory=object)  # equal where they are shared
+    serial: int = dataclasses.field(default_factory=_SERIAL.__next__, init=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Value:
+    node: Node
+    width: int | None = None
+    part: int | None = None  # which of its node's results
+    is_vector: bool = False
+    is_flipped: bool = False  # the other library holds it last step first
+    time: tuple[int, ...] = _SOME_LENGTHS  # its lengths, for inputs of some lengths
+
+
+def given(name: str, width: int | None = None) -> Value:
+    """An input of the model, by the name under which a `Graph` finds it."""
+    return Value(Node((name,)), width)
+
+
+def add(
+    path: Path,
+    layer: Layer,
+    params: PyTree,
+    source: Value,
+    *others: Value,
+    width: int | None = None,
+    weights: Hashable = None,
+) -> Value:
+    """The layer's output. Without `width`, it is as wide as its sources."""
+    sources = source, *others
+    if len({source.is_vector for source in sources}) > 1:
+        raise ValueError(f"{path[-1]!r} joins a sequence with one vector for each row")
+    if len({source.time for source in sources}) > 1 and sources[0].is_vector:
+        sources = tuple(ending(repeated(source, 1)) for source in sources)
+    if len({(source.time, source.is_flipped) for source in sources}) > 1:
+        raise ValueError(f"{path[-1]!r} joins sequences whose steps differ in number or in order")
+    first, widths = sources[0], [source.width for source in sources]
+    if width is None and None not in widths:
+        width = (sum if isinstance(layer, graph.Concatenate) else max)(filter(None, widths))
+    node = Node(path, layer, params, sources, object() if weights is None else weights)
+    time = tuple(layer.output_lengths(np.array(first.time)).tolist())
+    return Value(node, width, None, first.is_vector, first.is_flipped, time)
+
+
+def along_time(path: Path, layer: Layer, params: PyTree, source: Value, **options: Any) -> Value:
+    """As `add`, for a layer that reads steps in their order."""
+    if source.is_vector:
+        raise ValueError(f"{path[-1]!r} reads along time, but gets one vector for each row")
+    if source.is_flipped:
+        if layer.output_lengths(lengths := np.ones(1, int)) is not lengths:
+            raise ValueError(f"{path[-1]!r} changes the length of a sequence that is reversed")
+        layer = Reverse(layer)
+    return add(path, layer, params, source, **options)
+
+
+def activate(path: Path, activation: Activation, source: Value) -> Value:
+    return add(path, graph.Activation(activation), {}, source)
+
+
+def affine(
+    path: Path, scale: np.ndarray, offset: np.ndarray, source: Value, **options: Any
+) -> Value:
+    """`x * scale + offset`, feature by feature."""
+    size = len(scale)
+    params = {"w": scale[None, None], "b": offset}
+    return add(path, Conv1D(size, 1, groups=size), params, source, width=size, **options)
+
+
+def batch_norm(
+    path: Path, source: Value, statistics: Sequence[Any], epsilon: float, **options: Any
+) -> Value:
+    """What it computes at inference, from its gain, offset, mean and variance."""
+    gain, offset, mean, variance = statistics
+    scale = gain / np.sqrt(variance.astype(np.float64) + epsilon)
+    scale, offset = (x.astype(mean.dtype) for x in (scale, offset - mean * scale))
+    return affine(path, scale, offset, source, **options)
+
+
+def join(path: Path, how: str, *sources: Value) -> Value:
+    if how == "mean":
+        return activate(path, ("linear", 1 / len(sources), 0), join(path, "add", *sources))
+    nodes = {"concatenate": graph.Concatenate, "add": graph.Add, "multiply": graph.Multiply}
+    if how in nodes:
+        return add(path, nodes[how](), {}, *sources)
+    value, *others = sources
+    for other in others:
+        value = add(path, graph.Function(getattr(jnp, how)), {}, value, other)
+    return value
+
+
+def features(source: Value, start: int, stop: int) -> Value:
+    if stop - start == source.width:
+        return source
+    assert source.width is not None
+    sections = [size for size in (start, stop - start, source.width - stop) if size]
+    split = add(("split",), graph.Split(sections), {}, source, width=stop - start)
+    return dataclasses.replace(split, part=int(start > 0))
+
+
+def ending(source: Value) -> Value:
+    """Its node's `last_output`."""
+    return dataclasses.replace(source, is_vector=True, is_flipped=False)
+
+
+def pool(path: Path, mode: str, source: Value) -> Value:
+    return ending(along_time(path, Pool(mode), {}, source))
+
+
+def repeated(vector: Value, count: int) -> Value:
+    """Layers that read a vector may as well read its copies, so it is copied where it arises."""
+    nodes: dict[Node, Node] = {}
+    time = (count,) * len(vector.time)
+
+    def copies(value: Value) -> Value:
+        if (node := value.node) not in nodes:
+            if node.layer is None:
+                raise ValueError(f"the input {node.path[-1]!r} has no time axis, and is repeated")
+            if node.sources[0].is_vector:
+                nodes[node] = dataclasses.replace(node, sources=tuple(map(copies, node.sources)))
+            else:
+                nodes[node] = dataclasses.replace(node, layer=Repeat(node.layer, count))
+        return dataclasses.replace(value, node=nodes[node], is_vector=False, time=time)
+
+    return copies(vector)
+
+
+def tie(path: Path, embedding: Node, source: Value, bias: np.ndarray) -> Value:
+    """The logits that the embedding's own table makes of `source`."""
+    assert embedding.layer is not None
+    body = assemble(source, start=embedding)
+    params = {"embedding": embedding.params, "body": body.params, "b": bias}
+    node = Node(
+        path, Tied(embedding.layer, body.model), params, embedding.sources, embedding.weights
+    )
+    return dataclasses.replace(source, node=node, width=len(bias), part=None)
+
+
+def assemble(outputs: PyTree, start: Node | None = None) -> Converted:
+    """A `Stack` if the layers lie in a row, or else a `Graph`. `start` stands for the input."""
+    ends: list[Value] = jax.tree.leaves(outputs)
+    nodes, inputs = _needed(ends, start)
+    if start is not None and inputs != [start]:
+        raise ValueError(f"the layers that {start.path[-1]!r} is tied across read other inputs too")
+    names = {node: "input" if node is start else node.path[0] for node in inputs}
+    reads = collections.Counter(v.node for v in (*ends, *(s for n in nodes for s in n.sources)))
+    uses = collections.Counter(node.weights for node in nodes)
+    entries: dict[Node, Converted] = {}
+    moved: dict[Node, Node] = {}  # an activation, into the layer before it
+    for node in nodes:
+        assert node.layer is not None
+        before = node.sources[0].node
+        is_alone = before in entries and reads[before] == uses[before.weights] == 1
+        if is_alone and (folded := _with_activation(entries[before].model, node.layer)):
+            entries[before], moved[node] = Converted(folded, before.params), before
+        else:
+            entries[node] = Converted(node.layer, node.params)
+
+    is_row = all(len(n.sources) == 1 and reads[n] == uses[n.weights] == 1 for n in nodes)
+    is_row &= all(v.part is None for v in (*ends, *(n.sources[0] for n in nodes)))
+    if is_row and isinstance(outputs, Value) and list(names.values()) == ["input"]:
+        return _stack([(node.path, entry) for node, entry in entries.items()])
+    return _graph(entries, moved, names, outputs)
+
+
+def _needed(ends: list[Value], start: Node | None) -> tuple[list[Node], list[Node]]:
+    """The layers' nodes, each after those that it reads; and the inputs."""
+    found, waiting = set(), [value.node for value in ends]
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += [] if node is start else [source.node for source in node.sources]
+    in_order = sorted(found, key=lambda node: node.serial)
+    inputs = [node for node in in_order if node.layer is None or node is start]
+    return [node for node in in_order if node not in inputs], inputs
+
+
+def _with_activation(layer: Layer, after: Layer) -> Layer | None:
+    is_bare = isinstance(layer, Dense | Conv1D) and layer.activation is None
+    if is_bare and isinstance(after, graph.Activation):
+        return dataclasses.replace(layer, activation=after.activation)  # type: ignore[type-var]
+    return None
+
+
+def _stack(entries: list[tuple[Path, Converted]]) -> Converted:
+    layers: dict[str, Converted] = {}
+    for (label, is_model), group in itertools.groupby(entries, lambda e: (e[0][0], len(e[0]) > 1)):
+        inner = [(path[1:], entry) for path, entry in group]
+        for entry in [_stack(inner)] if is_model else [entry for _, entry in inner]:
+            layers[numbered(label, layers)] = entry
+    return labelled(layers) if layers else Converted(graph.Identity(), {})
+
+
+def _graph(
+    entries: dict[Node, Converted],
+    moved: dict[Node, Node],
+    labels: dict[Node, str],
+    outputs: PyTree,
+) -> Converted:
+    def source(value: Value) -> str:
+        label = labels[moved.get(value.node, value.node)]
+        return label if value.part is None else f"{label}[{value.part}]"
+
+    nodes: dict[str, tuple[Any, ...]] = {}
+    params, owners = {}, dict[Hashable, str]()
+    for node, (layer, own) in entries.items():
+        label = labels[node] = numbered(".".join(node.path), {"input", *labels.values()})
+        owner = owners.setdefault(node.weights, label) if jax.tree.leaves(own) else label
+        if owner == label:
+            params[label] = own
+        elif nodes[owner][0] != layer:
+            raise ValueError(f"{owner!r} and {label!r} use the same weights in different ways")
+        nodes[label] = layer if owner == label else owner, *map(source, node.sources)
+    model = Graph(nodes, jax.tree.map(source, outputs))
+    model.output_lengths(np.ones(1, int))  # which raises if the outputs' steps differ
+    return Converted(model, params)

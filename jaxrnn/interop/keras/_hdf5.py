@@ -1,0 +1,84 @@
+"""Reads an HDF5 file in another process, since the library can hang or crash on a damaged one.
+
+As a script it takes the file on its standard input, so that it can reach no other, and writes an
+`.npz` of the arrays, with their paths and all text attributes as JSON.
+"""
+
+import faulthandler
+import io
+import json
+import subprocess
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_SECONDS, _BYTES_A_SECOND, _MAX_EXPANSION = 3, 10**7, 10
+_DEFLATE_SHUFFLE_CHECKSUM = {1, 2, 3}  # any other filter would load a plugin
+
+
+class Contents(NamedTuple):
+    arrays: dict[str, np.ndarray]
+    attributes: dict[str, dict[str, Any]]  # by path, which is "" for the root
+
+
+def read(content: bytes) -> Contents:
+    command = [sys.executable, "-P", __file__]
+    result = subprocess.run(command, input=content, capture_output=True, check=False)
+    if result.returncode == 2:
+        raise ValueError(result.stdout.decode())
+    if result.returncode:
+        raise ValueError("it is damaged: HDF5 hangs or crashes on it")
+    stored = np.load(io.BytesIO(result.stdout))
+    paths, attributes = json.loads(stored["index"].tobytes())
+    return Contents({path: stored[f"arr_{i}"] for i, path in enumerate(paths)}, attributes)
+
+
+def _contents(content: bytes) -> Contents:
+    import h5py
+
+    found, room = Contents({}, {}), _MAX_EXPANSION * len(content)
+    # Its thread needs no lock that a stuck library could hold.
+    faulthandler.dump_traceback_later(_SECONDS + len(content) / _BYTES_A_SECOND, exit=True)
+
+    def text(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return [text(item) for item in value.flat]
+        return value.decode() if isinstance(value, bytes) else str(value)
+
+    def visit(path: str, member: Any) -> None:
+        nonlocal room
+        if path.startswith("optimizer"):
+            return
+        found.attributes[path] = {name: text(value) for name, value in member.attrs.items()}
+        if isinstance(member, h5py.Dataset):
+            layout, room = member.id.get_create_plist(), room - member.nbytes
+            filters = {layout.get_filter(i)[0] for i in range(layout.get_nfilters())}
+            if (
+                member.external
+                or member.is_virtual
+                or room < 0
+                or filters - _DEFLATE_SHUFFLE_CHECKSUM
+            ):
+                raise PermissionError(f"the weights {path} are not stored in the file itself")
+            if not member.dtype.hasobject:
+                found.arrays[path] = np.asarray(member)
+
+    with h5py.File(io.BytesIO(content), "r") as file:
+        visit("", file)
+        file.visititems(visit)  # which follows no link to elsewhere
+    return found
+
+
+if __name__ == "__main__":
+    try:
+        arrays, attributes = _contents(sys.stdin.buffer.read())
+    except Exception as error:
+        is_ours = isinstance(error, PermissionError)
+        cause = error if is_ours else f"it is damaged ({type(error).__name__}: {error})"
+        sys.stdout.buffer.write(str(cause).encode(errors="replace"))
+        sys.exit(2)
+    index = np.frombuffer(json.dumps([list(arrays), attributes]).encode(), np.uint8)
+    np.savez(buffer := io.BytesIO(), *arrays.values(), index=index)
+    sys.stdout.buffer.write(buffer.getvalue())

@@ -1,0 +1,212 @@
+"""What happens to a sequence on its way into a recurrent node, and on its way out.
+
+The way out is tested, by passing numbered elements through it.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrnn.interop.onnx._nodes import Recurrent
+from jaxrnn.interop.onnx._values import LAYOUT, Scope, attributes
+
+_PICKS = "Slice", "Gather", "Split", "ReverseSequence"
+MIXES = "Add", "Sub", "Mul", "Div", "Sum", "Mean", "Max", "Min"
+_OF_ONE = (*LAYOUT, *_PICKS, "ReduceSum", "ReduceMean")
+_MAX_PROBE = 2**24  # float32 counts no further
+
+
+class Entry(NamedTuple):
+    origin: str  # what the node reads, before any change of layout or reversal
+    is_flipped: bool
+    doubt: str  # an operator just before that picks or reorders steps in another way
+
+
+class Form(NamedTuple):
+    """How a value holds the outputs of a layer's directions."""
+
+    merge: str
+    is_flipped: bool = False
+    order: Any = None  # of the features, if it is not the plain one
+
+
+def way_in(node: Recurrent) -> Entry:
+    scope, name, is_flipped, seen = node.scope, node.inputs.get("X", ""), False, set()
+    time: int | None = int(node.is_batch_major)  # or None, once a reshape has hidden it
+    while (source := scope.producer(name)) is not None and name not in seen:
+        seen.add(name)
+        if source.op_type == "Transpose" and time is not None:
+            time = attributes(source).get("perm", [2, 1, 0])[time]
+        elif source.op_type in _PICKS:
+            axes, is_reversal = _picked(source, scope, node)
+            if time is not None and is_reversal and axes == [time]:
+                is_flipped = not is_flipped
+            elif time in axes or (time is None and is_reversal):
+                return Entry(name, is_flipped, source.op_type)
+            else:
+                break
+        elif source.op_type not in (*LAYOUT, "Cast"):
+            break
+        elif source.op_type not in ("Identity", "Dropout", "Cast"):
+            time = None
+        name = source.input[0]
+    return Entry(name, is_flipped, "")
+
+
+def _picked(source: Any, scope: Scope, reader: Recurrent) -> tuple[list[int], bool]:
+    """The axes of a sequence along which a node picks, and whether it just reverses them."""
+    settings = attributes(source)
+    with contextlib.suppress(ValueError):
+        if source.op_type == "ReverseSequence":
+            # It reverses each row's real steps, which must be those that the node reads.
+            lengths = source.input[1]
+            is_whole = not scope.is_run_time(lengths) and not _is_constant(scope, lengths)
+            is_own = scope.copied(lengths) == scope.copied(reader.inputs.get("sequence_lens", ""))
+            is_fixed = _is_constant(scope, lengths) and len(set(scope.value(lengths).flat)) == 1
+            return [settings.get("time_axis", 0)], is_whole or is_own or is_fixed
+        if source.op_type == "Gather" and scope.is_run_time(source.input[1]):
+            return [], False  # an embedding
+        if source.op_type == "Slice":
+            given = [scope.value(name).tolist() if name else None for name in source.input[1:]]
+            bounds: list[Any] = [*given, None, None, None, None]
+            starts, ends, axes, steps = bounds[:4]
+            axes = axes or settings.get("axes") or range(len(starts or settings["starts"]))
+            is_reversal = (
+                steps == [-1]
+                and not -1 < starts[0] < 2**30
+                and starts[0] >= -1
+                and ends[0] < -(2**30)
+            )
+            return [axis % 3 for axis in axes], is_reversal
+        return [settings.get("axis", 0) % 3], False
+    return [0, 1, 2], False
+
+
+def _is_constant(scope: Scope, name: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return scope.value(name) is not None
+    return False
+
+
+def way_out(scope: Scope, nodes: list[Recurrent]) -> list[Any]:
+    """The operators that only pick, move and mix what the nodes give, in their order."""
+    reached, found = {name for node in nodes for name in node.outputs}, []
+    for outer in scope.outwards():
+        for node in outer.graph.node:
+            data = node.input[:1] if node.op_type in _OF_ONE else node.input
+            is_known = node.op_type in (*_OF_ONE, *MIXES, "Concat") and reached.intersection(data)
+            if is_known and all(name in reached or _is_constant(outer, name) for name in data):
+                reached.update(node.output)
+                found.append(node)
+    return found
+
+
+def form_of(
+    scope: Scope,
+    name: str,
+    nodes: list[Recurrent],
+    flips: list[bool],
+    reader: Recurrent | None = None,
+) -> Form | None:
+    """`flips` marks the nodes that read a reversed input. A `reader` must get it as its X."""
+    for found, ys, ends in _probes(scope, name, nodes):
+        ys = [y[::-1] if flip else y for y, flip in zip(ys, flips, strict=True)]
+        for merge, (directions, is_flipped) in itertools.product(
+            ["concat", "sum", "mul", "mean"][: 1 + 3 * (len(ends) == 2)],
+            [(ys, False), (ys, True), *([] if reader else [(ends, False)])],
+        ):
+            parts = (
+                [part for y in directions for part in np.moveaxis(y, -2, 0)]
+                if directions is ys
+                else ends
+            )
+            if merge != "concat" and parts[0].shape != parts[1].shape:
+                continue
+            expected = _merged(parts, merge)[:: -1 if is_flipped else 1]
+            layouts = (
+                [found.swapaxes(0, 1) if reader.is_batch_major and found.ndim == 3 else found]
+                if reader
+                else _layouts(found, expected)
+            )
+            for candidate in layouts:
+                if (
+                    candidate.shape == expected.shape
+                    and (order := _order(candidate, expected)) is not None
+                ):
+                    return Form(merge, is_flipped, None if (np.diff(order) > 0).all() else order)
+    return None
+
+
+def _layouts(found: np.ndarray, expected: np.ndarray) -> list[np.ndarray]:
+    """`found` as it would be in the shape of `expected`, if it were time-major or batch-major."""
+    if found.size != expected.size:
+        return []
+    turned = found.reshape(expected.swapaxes(0, 1).shape).swapaxes(0, 1)
+    return [found.reshape(expected.shape), *[turned] * (expected.ndim == 3)]
+
+
+def _order(found: np.ndarray, expected: np.ndarray) -> np.ndarray | None:
+    order, first = np.empty(found.shape[-1], int), (0,) * (found.ndim - 1)
+    order[np.argsort(found[first])] = np.argsort(expected[first])
+    return order if np.array_equal(found, expected[..., order]) else None
+
+
+def _probes(scope: Scope, name: str, nodes: list[Recurrent]) -> Iterator[tuple[Any, ...]]:
+    """What `name` holds if the nodes give numbered elements; their `[T, B, D, H]`; and their ends.
+
+    A Reshape may fix T and B, so each pair that one of them mentions is tried.
+    """
+    lengths, before = [5, 3], scope.ancestors(name)
+    for node in way_out(scope, nodes):
+        if node.op_type == "Reshape" and node.output[0] in before:
+            with contextlib.suppress(ValueError):
+                lengths += [int(n) for n in scope.value(node.input[1]).flat[:2] if n > 0]
+    sizes = [node.weights("R").shape[-1] for node in nodes]
+    for num_steps, batch in itertools.product(dict.fromkeys(lengths), repeat=2):
+        if num_steps * batch * 2 * sum(sizes) > _MAX_PROBE:
+            continue
+        given: dict[str, np.ndarray] = {}
+        ys: list[np.ndarray] = []
+        ends: list[np.ndarray] = []
+        for node, size in zip(nodes, sizes, strict=True):
+            count, start = num_steps * batch * node.ways * size, 2 + sum(y.size for y in ys)
+            ys.append(
+                y := np.arange(start, start + count, dtype="f").reshape(num_steps, batch, -1, size)
+            )
+            last = np.stack(
+                [
+                    y[0 if way or node.direction == "reverse" else -1, :, way]
+                    for way in range(node.ways)
+                ]
+            )
+            ends += list(last)
+            given[node.y] = y.swapaxes(0, 1) if node.is_batch_major else y.swapaxes(1, 2)
+            given[node.last_h] = last.swapaxes(0, 1) if node.is_batch_major else last
+        for leading in (num_steps, batch), (batch, num_steps):
+            try:
+                found = scope.value(name, _shapes_of_inputs(scope, leading) | given)
+            except Exception:  # these lengths do not fit, and ONNX's evaluator raises anything
+                continue
+            yield found, ys, ends
+
+
+def _shapes_of_inputs(scope: Scope, leading: tuple[int, int]) -> dict[str, np.ndarray]:
+    """Stand-ins for the graph's inputs, from which a Reshape may take T and B."""
+    inputs = scope.outwards()[0].inputs
+    shapes = {name: given.type.tensor_type.shape.dim for name, given in inputs.items()}
+    return {
+        name: np.broadcast_to(
+            0.0, [d.dim_value or (*leading, 1)[min(i, 2)] for i, d in enumerate(dims)]
+        )
+        for name, dims in shapes.items()
+    }
+
+
+def _merged(outputs: list[np.ndarray], merge: str) -> np.ndarray:
+    if merge == "concat":
+        return np.concatenate(outputs, axis=-1)
+    a, b = outputs
+    return {"sum": a + b, "mul": a * b, "mean": (a + b) / 2}[merge]

@@ -1,0 +1,75 @@
+"""From the tensors of PyTorch's recurrent modules, by their names, to cells."""
+
+import re
+from typing import Any
+
+from jaxrnn.interop._assemble import (
+    Converted,
+    both_ways,
+    cell_params,
+    gate_order,
+    in_a_row,
+    matrix_shape,
+    trained,
+)
+from jaxrnn.layers.base import Layer
+from jaxrnn.layers.recurrent import GRU, LSTM, Elman
+
+KEY = re.compile(r"(.*?)((?:weight|bias)_(?:ih|hh|hr)(?:_l(\d+)(_reverse)?)?)", re.DOTALL)
+
+
+def read_cells(
+    tensors: dict[str, Any], prefix: str, nonlinearity: str | None, dropout: float
+) -> Converted:
+    unused = dict(tensors)
+
+    def take(key: str, *shape: int) -> Any:
+        if key not in unused:
+            raise ValueError(f"{prefix}{key} is missing")
+        return trained(unused.pop(key), shape, prefix + key) if shape else tensors[key]
+
+    matches = [match for key in tensors if (match := KEY.fullmatch(key))]
+    depth = max((int(match[3]) + 1 for match in matches if match[3]), default=0)
+    ways = ["", "_reverse"] if any(match[4] for match in matches) else [""]
+    first = "_l0" if depth else ""
+    rows, outputs = matrix_shape(take(f"weight_hh{first}"), f"{prefix}weight_hh{first}")
+    width = matrix_shape(take(f"weight_ih{first}"), f"{prefix}weight_ih{first}")[1]
+    has_bias, is_projected = (any(k.startswith(p) for k in tensors) for p in ("bias", "weight_hr"))
+    cell = _cell(rows, outputs, has_bias, is_projected, nonlinearity, f"{prefix}weight_hh{first}")
+
+    def direction(suffix: str, width: int) -> Converted:
+        w_x = take(f"weight_ih{suffix}", rows, width)
+        w_h = take(f"weight_hh{suffix}", rows, outputs)
+        biases = [take(f"bias_{side}{suffix}", rows) for side in ("ih", "hh") if has_bias]
+        params = cell_params(cell, gate_order(cell), w_x.T, w_h.T, *biases)
+        if is_projected:
+            params["w_p"] = take(f"weight_hr{suffix}", outputs, rows // 4).T
+        return Converted(cell, params)
+
+    layers = []
+    for number in range(max(depth, 1)):
+        suffixes = [f"_l{number}{way}" for way in ways] if depth else [""]
+        layers.append(both_ways([direction(suffix, width) for suffix in suffixes]))
+        width = len(ways) * outputs
+    if unused:
+        raise ValueError(f"{prefix}{min(unused)} belongs to no layer of that network")
+    return in_a_row(layers, dropout)
+
+
+def _cell(
+    rows: int, outputs: int, bias: bool, is_projected: bool, nonlinearity: str | None, name: str
+) -> Layer:
+    if rows == outputs and not is_projected:
+        if nonlinearity is None:
+            raise ValueError(
+                f"{name} is a plain RNN's, and its nonlinearity is not recorded: "
+                "give nonlinearity='tanh' (PyTorch's default) or 'relu'"
+            )
+        return Elman(outputs, bias=bias, activation=nonlinearity)
+    if nonlinearity is not None:
+        raise ValueError(f"nonlinearity is only for a plain RNN, which {name} does not belong to")
+    if is_projected and rows % 4 == 0:
+        return LSTM(rows // 4, bias=bias, projection_size=outputs)
+    if rows not in (3 * outputs, 4 * outputs):
+        raise ValueError(f"{name} has shape {(rows, outputs)}, which is no LSTM's, GRU's or RNN's")
+    return GRU(outputs, bias=bias) if rows == 3 * outputs else LSTM(outputs, bias=bias)

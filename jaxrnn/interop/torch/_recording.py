@@ -1,0 +1,190 @@
+"""Watches a module's forward pass, through PyTorch's function modes, and keeps the shadows."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from jaxrnn._core.extras import require
+from jaxrnn.interop.torch._operations import ACTIVATIONS, Norm, Operations, State
+from jaxrnn.interop.torch._shadows import Shadows, Unsupported
+
+_MOVES = (
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"),
+    *("transpose", "permute", "swapaxes", "movedim", "moveaxis", "t", "T", "mT", "flip", "pad"),
+    *(
+        "getitem",
+        "select",
+        "narrow",
+        "index_select",
+        "gather",
+        "take_along_dim",
+        "expand",
+        "repeat",
+    ),
+    *(
+        "cat",
+        "concat",
+        "concatenate",
+        "stack",
+        "hstack",
+        "chunk",
+        "split",
+        "tensor_split",
+        "unbind",
+    ),
+    *("pack_padded_sequence", "pad_packed_sequence"),
+)
+_COPIES = (
+    "contiguous",
+    "clone",
+    "detach",
+    "data",
+    "to",
+    "type",
+    "type_as",
+    "float",
+    "double",
+    "long",
+)
+_ABOUT = (
+    *("shape", "size", "dim", "ndim", "numel", "len", "dtype", "device", "layout", "requires_grad"),
+    *(
+        "is_cuda",
+        "is_cpu",
+        "is_nested",
+        "is_sparse",
+        "is_floating_point",
+        "is_contiguous",
+        "stride",
+    ),
+    *("new_zeros", "new_ones", "new_empty", "new_full", "new_tensor", "zeros_like", "ones_like"),
+)
+_OTHER_NAMES = {
+    **{"radd": "add", "iadd": "add", "isub": "sub", "rmul": "mul", "imul": "mul", "clip": "clamp"},
+    **{"truediv": "div", "itruediv": "div", "idiv": "div", "multiply": "mul", "mm": "matmul"},
+}
+
+
+class Recording:
+    def __init__(self, module: Any, num_rows: int):
+        self.shadows = Shadows(num_rows)
+        tensors = [*module.named_parameters(), *module.named_buffers()]
+        labels = {id(tensor): name.rpartition(".")[0] or name for name, tensor in tensors}
+        self.operations = Operations(self.shadows, labels)
+        self._known: dict[int, Any] = {}
+        self._alive: list[Any] = []  # so that no other tensor gets the same id
+
+    def note(self, tensor: Any, shadow: np.ndarray | Unsupported) -> None:
+        self._known[id(tensor)] = shadow
+        self._alive.append(tensor)
+
+    def shadow_of(self, tensor: Any) -> Any:
+        """Whatever does not depend on the input stays as it is."""
+        if isinstance(tensor, list | tuple) and any(id(x) in self._known for x in leaves(tensor)):
+            return (list if isinstance(tensor, list) else tuple)(map(self.shadow_of, tensor))
+        return self._known.get(id(tensor), tensor)
+
+    def watching(self) -> contextlib.AbstractContextManager[Any]:
+        def on_call(_: Any, function: Any, __: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return self._call(function, args, kwargs or {})
+
+        base = require("torch").overrides.TorchFunctionMode
+        return type("Watching", (base,), {"__torch_function__": on_call})()
+
+    def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = function(*args, **kwargs)
+        if not any(id(x) in self._known for x in leaves((args, kwargs))):
+            return result
+        self._alive.append((args, kwargs))
+        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+        name = _OTHER_NAMES.get(name := name.strip("_"), name)
+        is_other_first = bool(args) and not any(id(x) in self._known for x in leaves(args[0]))
+        if name in _ABOUT or (is_other_first and (name in _COPIES or name.endswith("_as"))):
+            return result
+        if not (tensors := [x for x in leaves(result) if hasattr(x, "is_cuda")]):
+            raise Unsupported(f"it calls {name} on its data, so what it does could depend on them")
+        try:
+            shadows = self._shadows_for(name, function, self.shadow_of(args), kwargs, tensors)
+        except Unsupported as error:
+            shadows = [error] * len(tensors)
+        for tensor, shadow in zip(tensors, shadows, strict=False):
+            if shadow is not None:
+                self.note(tensor, shadow)
+        return result
+
+    def _shadows_for(
+        self, name: str, function: Any, args: Any, kwargs: Any, results: Any
+    ) -> list[Any]:
+        kwargs = {key: self.shadow_of(value) for key, value in kwargs.items()}
+        errors = [x for x in leaves((args, kwargs)) if isinstance(x, Unsupported)]
+        takes_states = name in (*_MOVES, *_COPIES, "lstm", "gru", "rnn_tanh", "rnn_relu")
+        for error in errors:
+            if not (
+                isinstance(error, State)
+                if takes_states
+                else isinstance(error, Norm) and name == "div"
+            ):
+                raise Unsupported(*error.args)
+        if errors and name in (*_MOVES, *_COPIES):
+            raise errors[0]
+        try:
+            if name in _COPIES or (name == "masked_fill" and _hides_nothing(*args[1:2])):
+                return [args[0]]
+            if name in _MOVES:
+                return _moved(name, function, args, kwargs)
+            if name in ACTIVATIONS:
+                return [self.operations.activation(name, *args, **kwargs)]
+            if not hasattr(Operations, name) or name == "activation":
+                raise Unsupported("is an operation that we lack")
+            return leaves(getattr(self.operations, name)(*args, **kwargs))
+        except Unsupported as error:
+            raise Unsupported(f"{name} {error}") from None
+        except (TypeError, ValueError, AttributeError) as error:
+            raise Unsupported(f"{name} is used in a way that we lack ({error})") from None
+
+
+def _hides_nothing(mask: Any = None) -> bool:
+    return hasattr(mask, "is_cuda") and not mask.any()
+
+
+def _moved(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    torch = require("torch")
+
+    def as_shadow(x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return list(map(as_shadow, x))
+        if isinstance(x, torch.Tensor) and x.any():
+            raise Unsupported("puts a constant among the data")
+        return (
+            torch.tensor(np.ascontiguousarray(x)) if isinstance(x, np.ndarray) else x.long().cpu()
+        )
+
+    def on_cpu(x: Any) -> Any:
+        if isinstance(x, np.ndarray) and not name.endswith("_as"):
+            raise Unsupported("picks elements by the data")
+        if isinstance(x, tuple):
+            return tuple(map(on_cpu, x))
+        return (
+            as_shadow(x)
+            if isinstance(x, np.ndarray)
+            else x.cpu()
+            if isinstance(x, torch.Tensor)
+            else x
+        )
+
+    kwargs = dict(kwargs)
+    first, *others = args or [kwargs.pop("tensors", None) or kwargs.pop("input")]
+    if name == "pad" and (kwargs.get("value") or kwargs.get("mode", "constant") != "constant"):
+        raise Unsupported("pads with something other than zeros")
+    moved = function(
+        as_shadow(first), *map(on_cpu, others), **{k: on_cpu(v) for k, v in kwargs.items()}
+    )
+    shadows = [x.numpy() for x in leaves(moved)]
+    return [shadows[0], None] if name.endswith("sequence") else shadows  # and the lengths
+
+
+def leaves(tree: Any) -> list[Any]:
+    if isinstance(tree, dict):
+        return leaves(list(tree.values()))
+    return [x for part in tree for x in leaves(part)] if isinstance(tree, list | tuple) else [tree]

@@ -1,0 +1,146 @@
+"""Finds what a tensor holds, however the forward pass has moved it about.
+
+Every element of every value gets a number. Each tensor has a *shadow* of such numbers, and an
+operation that only moves elements is simply run on the shadow too. So no reshape, transpose, slice
+or packing needs a rule: a layer reads off its input's shadow which features of which steps it gets.
+"""
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrnn.interop import _network
+from jaxrnn.interop._network import Value
+from jaxrnn.layers.convolution import Conv1D
+from jaxrnn.layers.recurrent import GRU, LSTM, Elman
+
+_MAX_PIECES = 64
+
+
+class Unsupported(Exception):
+    """It stands for a tensor that we cannot make, and is raised only if an output needs that."""
+
+
+class Rows(NamedTuple):
+    """A tensor, read along one axis of features."""
+
+    value: Value
+    places: np.ndarray  # over its other axes: `t * B + b`, where t is 0 for a vector
+    axis: int | None  # None if it has one feature, and no axis for it
+
+
+class Shadows:
+    def __init__(self, num_rows: int):
+        self.num_rows = num_rows
+        self.values: list[Value] = []
+        self._steps: list[int] = []
+        self._firsts = [1]  # 0 is the shadow of a zero
+        self._pieces: dict[tuple[int, str, int, int], Value] = {}
+
+    def write(self, rows: Rows) -> np.ndarray:
+        """Numbers a new value, and returns the shadow of a tensor that holds it so."""
+        value, places, axis = rows
+        width, num_steps = value.width or 1, int(places.max()) // self.num_rows + 1
+        shadow = self._firsts[-1] + places[..., None] * width + np.arange(width)
+        self.values.append(value)
+        self._steps.append(num_steps)
+        self._firsts.append(self._firsts[-1] + num_steps * self.num_rows * width)
+        return shadow[..., 0] if axis is None else np.moveaxis(shadow, -1, axis)
+
+    def in_order(self, num_steps: int) -> np.ndarray:
+        return np.arange(num_steps * self.num_rows).reshape(num_steps, self.num_rows)
+
+    def owners(self, shadow: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._firsts, shadow, "right") - 1
+
+    def read_any(self, shadow: np.ndarray) -> Rows:
+        """For an operation that does not say which axis holds the features."""
+        axes = [axis for axis in reversed(range(shadow.ndim)) if shadow.shape[axis] > 1]
+        errors = []
+        for axis in *axes, None:
+            try:
+                return self.read(shadow, axis)
+            except Unsupported as error:
+                errors.append(error)
+        raise errors[0]
+
+    def read(self, shadow: np.ndarray, axis: int | None) -> Rows:
+        moved = shadow[..., None] if axis is None else np.moveaxis(shadow, axis, -1)
+        numbers = moved.reshape(-1, moved.shape[-1])
+        if not (numbers.size and numbers.all()):
+            raise Unsupported("gets a tensor that is empty, or has zeros put among its elements")
+        owners = self.owners(numbers)
+        widths = np.array([value.width or 1 for value in self.values])[owners]
+        places, features = np.divmod(numbers - np.array(self._firsts)[owners], widths)
+        steps, rows = np.divmod(places, self.num_rows)
+        if (
+            (owners != owners[:1]).any()
+            or (features != features[:1]).any()
+            or (rows != rows[:, :1]).any()
+        ):
+            raise Unsupported("works along another axis than the features', or mixes rows")
+
+        is_new = (
+            (np.diff(owners[0]) != 0) | (np.diff(features[0]) != 1) | np.diff(steps).any(axis=0)
+        )
+        edges = [0, *(1 + np.flatnonzero(is_new)).tolist(), numbers.shape[1]]
+        if len(edges) > _MAX_PIECES:
+            raise Unsupported("gets features that are shuffled, or that come from many steps")
+        pieces = [
+            self._piece(int(owners[0, a]), places[:, a], int(features[0, a]), b - a)
+            for a, b in itertools.pairwise(edges)
+        ]
+        values, (places, *others) = zip(*pieces, strict=True)
+        if not all(np.array_equal(places, other) for other in others):
+            raise Unsupported("gets features from different steps")
+        value = _network.join(("concatenate",), "concatenate", *values) if others else values[0]
+        return Rows(
+            value, places.reshape(moved.shape[:-1]), axis if axis is None else axis % shadow.ndim
+        )
+
+    def _piece(
+        self, owner: int, places: np.ndarray, start: int, width: int
+    ) -> tuple[Value, np.ndarray]:
+        """Some neighbouring features of one value, at all of its steps or at one end."""
+        value, num_steps = self.values[owner], self._steps[owner]
+        first, last = int(places.min()) // self.num_rows, int(places.max()) // self.num_rows
+        places = places - first * self.num_rows
+        if not np.array_equal(np.sort(places), np.arange((last + 1 - first) * self.num_rows)):
+            raise Unsupported("gets only some of the rows or steps, or gets some twice")
+        if value.is_vector or (first == 0 and 0 < last == num_steps - 1):
+            kind = "all"
+        elif first == last and first in (0, num_steps - 1):
+            kind = "last" if last == num_steps - 1 else "first"
+        else:
+            kind, value = f"{first}:{last}", _trimmed(value, first, num_steps - 1 - last)
+        if (key := (owner, kind, start, width)) not in self._pieces:
+            if kind == "last" and _ends_at_the_last_step(value):
+                value, kind = _network.ending(value), "all"
+            value = _network.features(value, start, start + width) if value.width else value
+            self._pieces[key] = (
+                _network.pool((kind,), kind, value) if kind in ("first", "last") else value
+            )
+        return self._pieces[key], places
+
+
+def _ends_at_the_last_step(value: Value) -> bool:
+    """Whether `last_output` reads it there anyway: a forward cell, or a plain layer after one."""
+    while (layer := value.node.layer) is not None and not isinstance(layer, LSTM | GRU | Elman):
+        if len(value.node.sources) > 1 or layer.children() or value.part is not None:
+            return False
+        value = value.node.sources[0]
+    return layer is not None
+
+
+def _trimmed(value: Value, before: int, after: int) -> Value:
+    """A convolution that has lost outputs at its ends is one with less padding."""
+    layer, node = value.node.layer, value.node
+    if isinstance(layer, Conv1D) and layer.stride == 1 and isinstance(layer.padding, tuple):
+        padding = layer.padding[0] - before, layer.padding[1] - after
+        if min(padding) >= 0:
+            layer = dataclasses.replace(layer, padding=padding)
+            options = {"width": value.width, "weights": node.weights}
+            return _network.add(node.path, layer, node.params, *node.sources, **options)  # type: ignore[arg-type]
+    raise Unsupported("gets only some steps, and not just the first or the last")

@@ -1,0 +1,220 @@
+"""`from_keras` on functional models, on random ones, and on the files of older versions."""
+
+import os
+import pathlib
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from optional import require
+from support import assert_close, assert_same_bits, normal, randomized
+
+import jaxrnn as rnn
+from jaxrnn.interop import from_keras
+
+keras, h5py = require("keras"), require("h5py")
+L = keras.layers
+OLDER = pathlib.Path(__file__).parent.parent / "data" / "older_files"
+B, T, N = 3, 8, 2
+XS, IDS, LENGTHS = normal(B, T, N), 1 + np.arange(B * T).reshape(B, T) % 4, np.array([8, 6, 7])
+
+
+@pytest.fixture(autouse=True)
+def _keras_broadcasts():
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def with_random_weights(inputs, outputs):
+    model = keras.Model(inputs, outputs)
+    drawn = randomized(model.get_weights())
+    model.set_weights(
+        [
+            0.5 + abs(w) if "variance" in v.path else w
+            for v, w in zip(model.weights, drawn, strict=True)
+        ]
+    )
+    return model
+
+
+def assert_rows_match(theirs, model, params, xs):
+    """Padded rows here, against each row alone there."""
+    options = {"lengths": LENGTHS, "time_major": False}
+    expected = [
+        np.asarray(jax.jit(theirs)(x[None, :n])[0]) for x, n in zip(xs[:2], LENGTHS, strict=False)
+    ]
+    if expected[0].ndim == 1:
+        found = np.asarray(rnn.last_output(model, params, xs, **options))
+    else:
+        ys = np.asarray(rnn.apply(model, params, xs, **options)[1])
+        found = [row[:n] for row, n in zip(ys, rnn.output_lengths(model, LENGTHS), strict=True)]
+    assert_close(list(found[:2]), expected, 1e-5)
+
+
+def convolutional(x):
+    x = L.Activation("relu")(L.BatchNormalization()(L.Conv1D(4, 3, 2, "same", groups=2)(x)))
+    x = L.LayerNormalization(center=False)(L.MaxPooling1D(2, 1)(x))
+    ys, h, _ = L.GRU(3, return_sequences=True)(x), *L.LSTM(3, return_state=True)(x)[1:]
+    return L.Dense(2)(L.Concatenate()([L.GlobalAveragePooling1D()(ys), h]))
+
+
+def autoencoder(x):
+    encoder = keras.Sequential([L.Bidirectional(L.GRU(3)), L.Dense(2, "tanh")])
+    decoder = keras.Sequential([L.RepeatVector(4), L.LSTM(3, return_sequences=True)])
+    return L.TimeDistributed(L.Dense(N))(decoder(encoder(x)))
+
+
+def merges(x):
+    shared = L.SimpleRNN(N, return_sequences=True)
+    a, b = shared(x), shared(L.Conv1D(N, 2, padding="causal", dilation_rate=2)(x))
+    joined = [kind()([a, b]) for kind in (L.Subtract, L.Multiply, L.Maximum)]
+    joined += [kind()([a, b, x]) for kind in (L.Average, L.Minimum)]
+    return L.RMSNormalization(epsilon=0.1)(L.Concatenate(axis=2)([*joined, a + b]))
+
+
+def two_windows(x):
+    pools = [L.GlobalMaxPooling1D()(L.Conv1D(3, size)(x)) for size in (2, 3)]
+    return L.Dot(axes=1)(pools)
+
+
+@pytest.mark.parametrize("build", [convolutional, autoencoder, merges, two_windows])
+def test_a_functional_model_live_and_from_both_kinds_of_file(build, tmp_path):
+    theirs = with_random_weights(x := keras.Input((None, N)), build(x))
+    model, params = from_keras(theirs)
+    for name in "model.keras", "model.h5":
+        theirs.save(tmp_path / name)
+        loaded = from_keras(tmp_path / name)
+        assert loaded[0] == model
+        assert_same_bits(loaded[1], params)
+    rnn.save(tmp_path / "ours", model, params)
+    assert_rows_match(theirs, *rnn.load(tmp_path / "ours"), XS)
+
+
+def test_named_inputs_and_outputs_train_further():
+    ids, sound = keras.Input((None,), name="ids"), keras.Input((None, N), name="sound")
+    speaker = keras.Input((2,), name="speaker")
+    ys = L.GRU(3, return_sequences=True)(L.Concatenate()([L.Embedding(5, 2)(ids), sound]))
+    mood = L.Dense(2, name="mood")(L.Concatenate()([L.LSTM(2)(ys), L.Dense(2)(speaker)]))
+    theirs = with_random_weights([ids, sound, speaker], [L.Dense(2, name="tags")(ys), mood])
+    with pytest.warns(UserWarning, match="'speaker' has no time axis: give it as constants"):
+        model, params = from_keras(theirs)
+    xs, options = (
+        {"ids": IDS, "sound": XS},
+        {"constants": {"speaker": XS[:, 0]}, "time_major": False},
+    )
+
+    def loss(params):
+        mood = rnn.last_output(model, params, xs, **options)["mood"]
+        return mood.sum(), mood
+
+    gradient, mood = jax.grad(loss, has_aux=True)(params)
+    tags = rnn.apply(model, params, xs, **options)[1]["tags"]
+    assert_close([tags, mood], theirs([IDS, XS, XS[:, 0]]), 1e-5)
+    assert all(
+        leaf.any()
+        for label in params.keys() - {"tags"}
+        for leaf in jax.tree.leaves(gradient[label])
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["back.h5", "bi.h5", "bi2.h5", "bisum.h5", "gru.h5", "hard.h5", "hard.keras"]
+)
+def test_the_files_of_keras_2(name):
+    with warnings.catch_warnings(record=True, action="always") as said:
+        model, params = from_keras(path := OLDER / f"keras2_{name}")
+    ys = rnn.apply(model, params, np.load(OLDER / "xs.npy"), time_major=False)[1]
+    is_flipped = any("last step first" in str(warning.message) for warning in said)
+    assert is_flipped == (name == "back.h5")
+    assert_close(ys[:, :: -1 if is_flipped else 1], np.load(path.with_suffix(".npy")), 1e-5)
+
+
+def test_a_functional_model_with_a_mask_from_keras_3_8():
+    with pytest.warns(UserWarning, match="mask"):
+        model, params = from_keras(path := OLDER / "keras3_8_mask.keras")
+    ids = IDS * (np.arange(T) < LENGTHS[:, None])
+    found = rnn.last_output(model, params, ids, mask=ids != 0, time_major=False)
+    assert_close(found, keras.saving.load_model(path)(ids), 1e-5)
+
+
+@pytest.mark.parametrize("how", ["link", "storage", "virtual"])
+def test_an_h5_file_reaches_no_other(how, tmp_path):
+    (path := tmp_path / "model.h5").write_bytes((OLDER / "keras2_gru.h5").read_bytes())
+    with (
+        h5py.File(path, "r+") as file,
+        h5py.File(other := str(tmp_path / "other.h5"), "w") as outside,
+    ):
+        (group,) = (g for name, g in file["model_weights"].items() if "gru" in name)
+        name = group.attrs["weight_names"][0]
+        outside["w"] = (w := np.asarray(group.pop(name)))
+        if how == "link":
+            group[name] = h5py.ExternalLink(other, "w")
+        elif how == "storage":
+            group.create_dataset(name, w.shape, "f", external=[(other, 0, w.nbytes)])
+        else:
+            (layout := h5py.VirtualLayout(w.shape, "f"))[:] = h5py.VirtualSource(outside["w"])
+            group.create_virtual_dataset(name, layout)
+    with pytest.raises(ValueError, match=r"only a link|not stored in the file itself"):
+        from_keras(path)
+
+
+@pytest.mark.slow
+def test_a_damaged_h5_file_gives_only_value_errors(tmp_path):
+    whole, rng = (OLDER / "keras2_gru.h5").read_bytes(), np.random.default_rng(0)
+    heap = whole.index(b"GCOL") + 16
+    contents = [whole[:5000], whole[:heap] + bytes(16) + whole[heap + 16 :]]  # HDF5 loops on that
+    for _ in range(int(os.environ.get("JAXRNN_RANDOM_MODELS", 6))):
+        damaged = np.frombuffer(whole, np.uint8).copy()
+        damaged[rng.integers(8, len(whole), 10)] = rng.integers(256, size=10)
+        contents.append(damaged.tobytes())
+    for number, content in enumerate(contents):
+        (tmp_path / "model.h5").write_bytes(content)
+        try:
+            from_keras(tmp_path / "model.h5")
+            assert number > 1  # the format has no checksum
+        except ValueError as error:
+            assert str(error).startswith("cannot convert")
+
+
+def random_layer(rng, x):
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    def cell(**options):
+        kind = pick(L.LSTM, L.GRU, L.SimpleRNN)
+        return kind(size, return_sequences=rng.random() < 0.7, **options)
+
+    def beside(x):
+        return L.Dense(x.shape[-1], "tanh")(x)
+
+    size, coin = pick(2, 3), pick(False, True)
+    choices = [
+        lambda x: L.Dense(size, pick(None, "gelu", "softmax"), coin)(x),
+        lambda x: pick(L.ReLU(0.5), L.LeakyReLU(), L.Dropout(0.1), L.PReLU(shared_axes=[1]))(x),
+        lambda x: pick(L.LayerNormalization, L.BatchNormalization)(epsilon=0.1, scale=coin)(x),
+        lambda x: pick(L.Add, L.Multiply, L.Concatenate, L.Average, L.Maximum)()([x, beside(x)]),
+    ]
+    over_time = [
+        lambda x: cell()(x),
+        lambda x: L.Bidirectional(cell(), pick("concat", "sum", "ave"))(x),
+        lambda x: L.GRU(size, go_backwards=True)(x),
+        lambda x: L.Conv1D(size, pick(1, 2, 3), pick(1, 2), pick("same", "causal"))(x),
+        lambda x: pick(L.GlobalMaxPooling1D, L.GlobalAveragePooling1D)()(x),
+    ]
+    return pick(*choices, *(over_time if len(x.shape) == 3 else [L.RepeatVector(3)] * 2))(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(int(os.environ.get("JAXRNN_RANDOM_MODELS", 8))))
+def test_a_random_model_matches_or_is_refused_by_name(seed):
+    rng, start = np.random.default_rng(seed), keras.Input((None,) if seed % 2 else (None, N))
+    x = L.Embedding(5, N)(start) if seed % 2 else start
+    for _ in range(rng.integers(2, 7)):
+        x = random_layer(rng, x)
+    theirs = with_random_weights(start, x)
+    if any(isinstance(layer, L.PReLU) for layer in theirs.layers):
+        with pytest.raises(ValueError, match="PReLU"):
+            from_keras(theirs)
+    else:
+        assert_rows_match(theirs, *from_keras(theirs), IDS if seed % 2 else XS)
