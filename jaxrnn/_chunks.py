@@ -59,6 +59,7 @@ def in_chunks(
     is_sound, spoilt = _find_nan(state, steps, restart, mask, reset)
     state = zero_unless(_is_finite(state, 2), state)
     restart = None if restart is None else zero_unless(_is_finite(restart, 2), restart)
+    is_asked = _is_finite(steps.q, 1)
     steps = steps._replace(log_decay=jnp.maximum(steps.log_decay, _LOG_OF_ZERO))
 
     def run(state: Array, chunk: Any) -> tuple[Array, Array]:
@@ -67,6 +68,7 @@ def in_chunks(
             state = choose(is_cut, lax.stop_gradient(state), state)
         # Zeros make a step do nothing: it keeps all, and neither erases nor writes.
         steps = jax.tree.map(lambda x: x.astype(state.dtype), zero_unless(is_sound, steps))
+        steps = steps._replace(q=jnp.where(jnp.isfinite(steps.q), steps.q, 0))
         steps, reset = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -2), (steps, reset))
         state, ys = _one_chunk(state, restart, steps, reset)
         return state, jnp.moveaxis(ys, -2, 0)
@@ -79,9 +81,10 @@ def in_chunks(
         (*chunks, layout.cuts),
         _loop.Settings(layout.num_chunks, options=_loop.Options(every, options.unroll)),
     )
-    nan = jnp.where(spoilt, ys.dtype.type(np.nan), 0)[..., None]
-    ys = zero_unless(mask, layout.join(ys) + nan)
-    return state + nan[-1][..., None], flip_time(ys) if reverse else ys
+    nan = ys.dtype.type(np.nan)
+    ys = zero_unless(mask, layout.join(ys) + jnp.where(spoilt | ~is_asked, nan, 0)[..., None])
+    state += jnp.where(spoilt[-1], nan, 0)[..., None, None]
+    return state, flip_time(ys) if reverse else ys
 
 
 def _one_chunk(
@@ -171,7 +174,7 @@ def _find_nan(
     """For each step and head: whether it is real and finite, and whether its state is spoilt.
 
     A product over a chunk would carry NaN back in time and across resets. So the chunks run without
-    it, and it is put back where the steps would have it.
+    it, and it is put back in the outputs and the state where the steps would have it.
     """
     written = steps.k, steps.v, steps.erase, steps.write
     flags = [_is_finite(x, 1) for x in jax.tree.leaves(written)]

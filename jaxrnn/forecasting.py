@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._core.arrays import Array, ArrayLike, PyTree, blank_step
+from jaxrnn._core.arrays import Array, ArrayLike, PyTree, blank_step, common_dtype
 from jaxrnn._core.checks import conform, describe
 from jaxrnn._core.masks import as_sequence
 from jaxrnn._loop import Options
@@ -83,10 +83,9 @@ def _rollout(
     def feed_back(carry: PyTree, key: Any) -> tuple[PyTree, PyTree]:
         state, y = carry
         x = y if feedback is None else feedback(y)
-        x = conform(
-            x, blank_step(xs), "the output that is fed back" if feedback is None else "feedback(y)"
-        )
-        state, y = step(state, x, None, key=key, sequence_key=same_masks())
+        name = "the output that is fed back" if feedback is None else "feedback(y)"
+        x = conform(x, _wide_enough(blank_step(xs), x), name)
+        state, y = conform(step(state, x, None, key=key, sequence_key=same_masks()), carry, "step")
         return (state, y), y
 
     count = max(num_steps - 1, 0)
@@ -98,3 +97,11 @@ def _rollout(
     )
     ys = jax.tree.map(lambda *both: jnp.concatenate(both)[:num_steps], as_sequence(first), later)
     return state, ctx._layout.from_time_major(ys)
+
+
+def _wide_enough(blank: PyTree, x: PyTree) -> PyTree:
+    """A prompt in bfloat16 or uint8 must not round what is fed back."""
+    leaves, structure = jax.tree.flatten(blank)
+    if len(given := jax.tree.leaves(x)) != len(leaves):
+        return blank
+    return jax.tree.unflatten(structure, map(jnp.astype, leaves, map(common_dtype, leaves, given)))

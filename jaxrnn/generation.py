@@ -83,7 +83,7 @@ def generate(
             traced and 0 gives no token.
         num_steps: the most tokens to draw.
         key: a PRNG key. Without one, the likeliest token is taken. It never turns dropout on.
-        temperature: a positive number, which may be traced.
+        temperature: a positive number. If it is traced, 0 or less gives the likeliest token.
         top_k: keep only so many of the likeliest tokens.
         top_p: keep the fewest of the likeliest tokens whose probabilities reach it, in (0, 1]. It
             may be traced.
@@ -133,7 +133,11 @@ def _generate(
         if uniforms is None:
             token = logits.argmax(axis=-1).astype(jnp.int32)
         else:
-            tempered = (logits - logits.max(-1, keepdims=True)) / temperature.astype(logits.dtype)
+            gaps = logits - logits.max(-1, keepdims=True)
+            # So that a traced temperature of 0 gives the likeliest token, and a negative one too.
+            tempered = jnp.where(
+                gaps == 0, 0, gaps / jnp.where(temperature > 0, temperature, 0).astype(gaps.dtype)
+            )
             token = _draw(uniforms[t], tempered, top_k, top_p)
         token, log_prob = zero_unless(is_open, (token, _entry(jax.nn.log_softmax(logits), token)))
         lengths = found.lengths + is_open.astype(jnp.int32)

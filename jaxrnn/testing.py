@@ -33,6 +33,7 @@ _MENDING = {
     "rule 4, a reset starts a new sequence": (
         "Loop with ctx.loop, which restarts from initial_state, and let no window cross ctx.reset."
     ),
+    "rule 4, a reset starts from reset_state": "Loop with ctx.loop, or use ctx.restart_state.",
     "rule 5, last_output ignores padding": "Define last_output.",
     "rule 6, whole, in chunks or by step": (
         "Keep in the state all that a later step needs, like a convolution's last inputs. If the "
@@ -70,7 +71,7 @@ def check_layer(layer: Layer, xs: PyTree, *, constants: PyTree = None) -> None:
         trial.check_streaming()
     trial.check_padding()
     if not changes_time(layer):
-        trial.check_resets()
+        trial.check_resets(is_causal)
     trial.check_transformations(is_causal)
 
 
@@ -184,13 +185,20 @@ class _Trial:
             last: Any = functools.partial(verbs.last_output, self.layer, self.params, **self.given)
             _assert_close(last(padded, mask=mask), last(self.early))
 
-    def check_resets(self) -> None:
+    def check_resets(self, is_causal: bool) -> None:
         reset = np.zeros((2 * self.half, *self.batch), bool)
         reset[self.half] = True
         with self.rule("rule 4, a reset starts a new sequence"):
             _, ys = verbs.apply(self.layer, self.params, self.xs, reset=reset, **self.given)
             fresh = self.run(self.params, self.late, self.start)[0][1]
             _assert_close(ys, _joined(self.alone[1], fresh))
+        if not is_causal:
+            return
+        with self.rule("rule 4, a reset starts from reset_state"):
+            given = self.given | {"state": self.start, "reset_state": self.alone[0]}
+            _, ys = verbs.apply(self.layer, self.params, self.xs, reset=reset, **given)
+            late = self.run(self.params, self.late, self.alone[0])[0][1]
+            _assert_close(ys, _joined(self.alone[1], late))
 
     def check_transformations(self, is_causal: bool) -> None:
         with self.rule("rule 9, every transformation works"):

@@ -76,7 +76,7 @@ class Summing(rnn.Layer):
 
     def apply(self, params, state, xs, ctx):
         options = {name: getattr(ctx, name) for name in self.fields}
-        if "reset" in options:
+        if "reset" in options and options.get("reset_state") is None:
             options["reset_state"] = jnp.ones_like(state)
         return rnn.time_loop(lambda h, x: (h / 2 + x,) * 2, state, xs, **options)
 
@@ -99,8 +99,9 @@ def summing(*fields):
         (Stateless(lambda xs: xs - xs.mean(axis=1, keepdims=True)), "rule 1, rows are independent"),
         (Stateless(lambda xs: xs if xs.sum() > 0 else -xs), "it must run"),
         (summing(), "rule 2, a masked step is as if it were not there.*ctx.loop"),
-        (summing("mask"), "rule 4"),
-        (summing("mask", "reset"), "the caller's options"),
+        (summing("mask"), "rule 4, a reset starts a new"),
+        (summing("mask", "reset"), "rule 4, a reset starts from reset_state"),
+        (summing("mask", "reset", "reset_state"), "the caller's options"),
     ],
 )
 def test_a_faulty_layer(layer, message):

@@ -107,6 +107,14 @@ def test_last_output_runs_a_centred_window_on_the_sequence():
         rnn.step(model, params, None, xs[0])
 
 
+def test_a_row_that_is_too_short_for_a_window_ends_in_zeros():
+    model = rnn.Stack([rnn.Conv1D(2, 3, padding="valid"), rnn.GRU(2), rnn.Dense(2)])
+    params = random_params(model, xs := normal(4, 2, WIDTH))
+    last = rnn.last_output(model, params, xs, lengths=[4, 2])
+    assert_close(last[0], rnn.apply(model, params, xs)[1][-1, 0])
+    assert not last[1].any() and not rnn.last_output(model, params, xs[:2]).any()
+
+
 def test_export_with_a_symbolic_length():
     model = rnn.Stack([IN_PLACE["causal"], NEW_TIME["same_strided"], NEW_TIME["valid"]])
     params, xs, _ = padded_batch(model)

@@ -78,6 +78,14 @@ def test_each_padded_prompt_gives_what_the_model_does_on_it_alone(key):
         assert length == 6 or tokens[length - 1] == END
 
 
+def test_a_traced_temperature_of_zero_gives_the_likeliest_tokens():
+    def tokens(**options):
+        return rnn.generate(SMALL, params_of(SMALL), PROMPTS, 5, lengths=LENGTHS, **options).tokens
+
+    cold = jax.vmap(lambda t: tokens(key=KEY, temperature=t))(np.float32([0, 1e-40, -0.0, -1]))
+    assert tokens().any() and (cold == tokens()[None]).all()
+
+
 def test_the_state_goes_on_from_the_last_token():
     whole, early = (continued(rnn.generate, n, end_token=None) for n in (6, 3))
     given = {"state": early.state, "constants": BIASES, "time_major": False}
@@ -255,6 +263,17 @@ def test_a_rollout_keeps_one_mask_where_apply_does_and_draws_the_others_anew():
         )
     assert (fixed == fixed[:1]).all() and not fixed.all()
     assert (fresh[1:] != fresh[:-1]).any(-1).all()
+
+
+def test_a_narrow_prompt_does_not_round_what_is_fed_back():
+    model, xs = rnn.GRU(2), normal(3, 5, 2).astype(jnp.bfloat16)
+    params = random_params(model, xs.astype(np.float32))
+    assert_close(*(rnn.rollout(model, params, x, 4) for x in (xs, xs.astype(np.float32))))
+
+    table = {"table": np.arange(1.0, 301.0)[:, None]}
+    options = {"feedback": lambda y: y[..., 0].astype(np.int32)}
+    ys = rnn.rollout(rnn.Embedding(300, 1), table, np.uint8([254]), 3, **options)[1]
+    assert ys.tolist() == [[255], [256], [257]]
 
 
 def test_rollout_layouts_and_errors():

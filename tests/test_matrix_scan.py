@@ -128,11 +128,11 @@ def test_nan_reaches_only_what_it_does_by_steps():
         for found, expected in zip(run(given), by_loop(given, MASK, RESET), strict=True):
             np.testing.assert_allclose(found, expected, 1e-4, 1e-4, equal_nan=True, err_msg=name)
 
-    def after_the_reset(v):
-        return rnn.matrix_scan(**clean | {"v": v}, reset=RESET, **CHUNKED)[1][4:, 0]
+    def after_the_reset(given):
+        return rnn.matrix_scan(**given, reset=RESET, **CHUNKED)[1][4:, 0]
 
-    clean["v"][2] = np.inf
-    assert_finite(with_gradient(after_the_reset, clean["v"]))
+    clean["v"][2], clean["q"][1] = np.inf, np.nan
+    assert_finite(with_gradient(after_the_reset, clean))
 
 
 def test_layouts_defaults_and_empty_inputs():

@@ -76,6 +76,23 @@ def test_the_sum_over_steps_is_backpropagations_gradient(case):
     assert_close(found, jax.jit(lambda p: by_backpropagation(model, p, xs, **marks))(params))
 
 
+class Threshold(Leaky):
+    def coefficients(self, params, x):
+        return jax.nn.sigmoid(params["rate"]), jax.nn.relu(x @ params["w"].T - 100)
+
+
+@pytest.mark.parametrize(
+    ("model", "xs"),
+    [
+        (rnn.MinGRU(3), (normal(T, B, WIDTH) > 0).astype(np.uint8)),
+        (Threshold(), 1000 * normal(T, B, 2).astype(np.float64)),
+    ],
+)
+def test_diagonal_traces_params_that_zeros_or_small_inputs_do_not_reach(model, xs):
+    params = random_params(model, xs)
+    assert_close(summed(model, params, xs, "diagonal"), by_backpropagation(model, params, xs))
+
+
 @pytest.mark.parametrize("model", [rnn.Elman(3, activation="relu"), rnn.LSTM(3, peepholes=True)])
 def test_diagonal_is_snap_1(model):
     xs = normal(T, WIDTH)

@@ -137,6 +137,52 @@ def test_a_layers_own_loop_restarts_from_its_initial_state():
     assert rnn.apply(Count(), {}, xs, reset=reset, reset_state=7.0)[1].tolist() == [8, 9, 8, 9]
 
 
+class StartsAtOne(rnn.Wrapper):
+    def initial_state(self, params, x, ctx):
+        return jax.tree.map(jnp.ones_like, super().initial_state(params, x, ctx))
+
+
+@frozen
+class InATuple(Pair):
+    """Keeps its layers' states in its own way, which starts from twos."""
+
+    handed_on: object = lambda state: state
+
+    def init(self, key, x, ctx):
+        return Pair(self.first, self.second).init(key, x, ctx)
+
+    def initial_state(self, params, x, ctx):
+        return x + 2, x - 2
+
+    def apply(self, params, state, xs, ctx):
+        first, xs = ctx.run(self.first, params["first"], self.handed_on(state[1]), xs, "first")
+        second, ys = ctx.run(self.second, params["second"], state[0], xs, "second")
+        return (second, first), ys
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        StartsAtOne(rnn.Stack([rnn.LSTM(4), rnn.Mamba2(1, 2, 2), rnn.Dense(2)])),
+        InATuple(rnn.GRU(4), rnn.Elman(4)),
+    ],
+)
+def test_inner_layers_restart_from_their_part_of_the_outer_layers_state(model):
+    params, reset = random_params(model, XS), np.arange(6)[:, None] == [4, 4, 4]
+    fresh, ys = rnn.apply(model, params, XS[4:])
+    assert_close(rnn.apply(model, params, XS, reset=reset)[1][4:], ys)
+    assert_close(
+        rnn.apply(model, params, XS, reset=reset, reset_state=fresh)[1][4:],
+        rnn.apply(model, params, XS[4:], state=fresh)[1],
+    )
+
+
+def test_a_reset_of_a_state_that_cannot_be_followed_says_what_to_do():
+    model = InATuple(rnn.GRU(4), rnn.Elman(4), jnp.tanh)
+    with pytest.raises(ValueError, match="InATuple runs GRU 'first' on a state that is no part"):
+        rnn.apply(model, random_params(model, XS), XS, reset=np.ones((6, 3), bool))
+
+
 def test_a_container_starts_and_is_seen_into_as_a_stack_is(tmp_path):
     model, twin = same_as_stack(rnn.Reverse(rnn.Stack([rnn.Dense(3), rnn.LSTM(3)])), BOTH_WAYS)
     params = rnn.init(model, KEY, XS)

@@ -74,15 +74,15 @@ def result_types(function: Callable[[], PyTree]) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr.out_avals)
 
 
-def gives_zeros(function: Callable[[], Array]) -> bool:
-    """Whether the result is plainly zeros, whatever the values that `function` closes over."""
+def gives_zeros(function: Callable[[], PyTree]) -> list[bool]:
+    """Whether each leaf of the result is plainly zeros, whatever `function` closes over."""
     jaxpr, zeros = jax.make_jaxpr(function)().jaxpr, set[Any]()
     for eqn in jaxpr.eqns:
         if eqn.primitive.name in ("broadcast_in_dim", "convert_element_type", "pvary", "reshard"):
             source = eqn.invars[0]
             if not np.any(source.val) if isinstance(source, Literal) else source in zeros:
                 zeros.update(eqn.outvars)
-    return not isinstance(jaxpr.outvars[0], Literal) and jaxpr.outvars[0] in zeros
+    return [not np.any(v.val) if isinstance(v, Literal) else v in zeros for v in jaxpr.outvars]
 
 
 def types_of(tree: PyTree) -> Any:

@@ -6,11 +6,14 @@ import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn._core.arrays import PyTree
-from jaxrnn._core.masks import as_sequence, at_last_real_step, only_step
+from jaxrnn._core.masks import as_sequence, at_last_real_step, only_step, zero_unless
 from jaxrnn.layers._notes import Run
+from jaxrnn.layers._running import changes_time
 
 if TYPE_CHECKING:
     from jaxrnn.layers.base import Layer
@@ -33,6 +36,18 @@ class Ending(NamedTuple):
 def mixed_at_start(endings: Iterable[Ending]) -> float:
     """`at_start` for features that are made from all those of the endings."""
     return float(np.mean([np.mean(ending.at_start) for ending in endings] or 0.0))
+
+
+def ending_of(layer: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: Context) -> Ending:
+    ending = layer.last_output(
+        params, state, xs, ctx.replace(_running=(layer, params, xs), _state=state)
+    )
+    if not changes_time(layer):
+        return ending
+    # A row may have real steps and still be too short for a window.
+    is_real = jnp.ones((jax.tree.leaves(xs)[0].shape[0], *ctx.batch_shape), bool)
+    lengths = (is_real if ctx.mask is None else ctx.mask).sum(axis=0, dtype=jnp.int32)
+    return ending._replace(y=zero_unless(layer.output_lengths(lengths) > 0, ending.y))
 
 
 def run_on_ending(

@@ -68,7 +68,7 @@ def run(
     scope = "/".join(re.sub(r"[^\w.-]", "_", part, flags=re.ASCII) or "_" for part in parts)
     with _blaming_params(layer, params, x, ctx), jax.named_scope(scope):
         own = layer._checked(params, x, ctx)
-        inner = inner._afresh(_running=(layer, params, inputs))
+        inner = inner._afresh(_running=(layer, params, inputs), _state=state)
         apply = layer.apply if ctx._watch is None else functools.partial(ctx._watch, layer)
         new_state, returned = as_pair(apply(own, state, inputs, inner), name)
 

@@ -168,6 +168,10 @@ class Layer:
         return getattr(type(self), method) is getattr(Layer, method)
 
     @property
+    def _starts_as_its_layers_do(self) -> bool:
+        return type(self).initial_state in (Layer.initial_state, Wrapper.initial_state)
+
+    @property
     def _holds_others(self) -> bool:
         return bool(children_of(self))
 

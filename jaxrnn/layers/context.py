@@ -17,7 +17,7 @@ from jaxrnn._core.checks import check_shape
 from jaxrnn._core.layout import Layout, Marks
 from jaxrnn._loop import BackendName, Options
 from jaxrnn._loop.carry import Step
-from jaxrnn.layers import _endings, _running
+from jaxrnn.layers import _endings, _restarts, _running
 from jaxrnn.layers._endings import Ending
 from jaxrnn.layers._notes import Notes, Runs
 from jaxrnn.scan import run_steps
@@ -66,6 +66,7 @@ class Context:
     _flipped: bool = False  # the time axis itself has been turned round
     _reset_going_back: Array | None = None  # for turning round again: `reset` lacks the first
     _running: tuple[Layer, PyTree, PyTree] | None = None  # a layer, its params and its input
+    _state: PyTree = None  # the one that it was given
     _runs: Runs = dataclasses.field(default_factory=Runs)
     _notes: Notes = dataclasses.field(default_factory=Notes)
     _watch: Callable[..., tuple[PyTree, PyTree]] | None = None  # stands in for each `apply`
@@ -79,7 +80,7 @@ class Context:
         `params` and `state` are that layer's own, and `label` is its name among `children`. Padding
         is zero in what the layer reads and in what it returns.
         """
-        return _running.run(layer, params, state, xs, self._entering(xs, label))
+        return _running.run(layer, params, state, xs, self._entering(layer, state, xs, label))
 
     def loop(
         self, step: Step, state: PyTree, xs: PyTree, part: Any = None
@@ -119,7 +120,7 @@ class Context:
         shape = (*self.batch_shape, *k.shape[-2:], v.shape[-1])
         check_shape(steps.q, (q.shape[0], *shape[:-1]), "q", "[T, *batch, heads, K]")
         # Restarting from zeros takes no products.
-        is_zero = self.reset is None or gives_zeros(lambda: self._restart(part))
+        is_zero = self.reset is None or all(gives_zeros(lambda: self._restart(part)))
         restart = (
             None if is_zero else matrix.checked_state(self._restart(part), shape, "reset_state")
         )
@@ -131,13 +132,14 @@ class Context:
         self, layer: Layer, params: PyTree, state: PyTree, xs: PyTree, label: str | None = None
     ) -> Ending:
         """As `run`, but returns the inner layer's `Ending`."""
-        return layer.last_output(params, state, xs, self._entering(xs, label))
+        return _endings.ending_of(layer, params, state, xs, self._entering(layer, state, xs, label))
 
     def run_on_ending(
         self, layer: Layer, params: PyTree, state: PyTree, ending: Ending, label: str | None = None
     ) -> Ending:
         """Runs a layer without state on the result of a whole sequence, as if it were one step."""
-        return _endings.run_on_ending(layer, params, state, ending, self._entering(None, label))
+        ctx = self._entering(layer, state, None, label)
+        return _endings.run_on_ending(layer, params, state, ending, ctx)
 
     def initial_state(
         self, layer: Layer, params: PyTree, x: PyTree, label: str | None = None
@@ -224,9 +226,10 @@ class Context:
         """A copy in which nothing has been run yet."""
         return self.replace(_runs=Runs(), **changes)
 
-    def _entering(self, xs: PyTree, label: str | None) -> Context:
+    def _entering(self, layer: Layer, state: PyTree, xs: PyTree, label: str | None) -> Context:
         ctx = self.following(xs)
-        return ctx if label is None else ctx.child(label)
+        ctx = ctx.replace(_running=None) if label is None else ctx.child(label)
+        return ctx.replace(reset_state=_restarts.inner_restart(layer, state, label, self, ctx))
 
     def _restart(self, part: Any) -> PyTree:
         if self.reset is None:

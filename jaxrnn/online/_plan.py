@@ -10,13 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._core.arrays import Array, PyTree, Shape, is_inexact
+from jaxrnn._core.arrays import Array, PyTree, Shape, gives_zeros, is_inexact
+from jaxrnn._core.checks import is_key
 from jaxrnn._core.rows import flatten_rows, unflatten_rows
 from jaxrnn.layers._running import children_of
 from jaxrnn.layers.base import Layer
 from jaxrnn.summaries.rows import wiring_of
 
 _NUM_PROBES = 32  # a ReLU that is shut in half of them is missed once in 4 billion times
+_SCALES = 1.0, 1.0, 4.0, 16.0  # of the state and the input, in turn: large ones pass thresholds
 
 Path = tuple[str, ...]
 RowFunction = Callable[[PyTree, PyTree, PyTree], PyTree]  # (params, state, x) -> state
@@ -114,20 +116,23 @@ def _units_fed(
 ) -> list[np.ndarray | None]:
     """For the part's params and then its state: the unit that each entry feeds, or -1 if not one.
 
-    None is for an array that feeds none. It pulls random cotangents back from half of the units at
-    a time, by the bits of their numbers, and sees where they arrive.
+    None is for an array that the step does not read. It pulls random cotangents back from half of
+    the units at a time, by the bits of their numbers, and sees where they arrive.
     """
     bits = np.arange(max(part.units - 1, 1).bit_length())
     has_bit = np.tile(np.arange(part.units), part.slots) >> bits[:, None] & 1 == 1
     halves = np.stack([has_bit, ~has_bit], axis=1).reshape(2 * len(bits), -1)
 
-    def probe(key: Array) -> list[Array]:
-        keys, reached = jax.random.split(key), []
-        for function in functions:
-            advance, arguments = part.on_vector(function, *_drawn(keys[0], (params, state, x)))
-            vector, pull = jax.vjp(advance, *arguments)
-            noise = jax.random.normal(keys[1], (1, len(vector)), vector.dtype)
-            reached.append(jax.tree.leaves(jax.vmap(pull)(jnp.where(halves, noise, 0))))
+    def pulled(function: RowFunction, number: Any) -> list[Array]:
+        keys = jax.random.split(jax.random.key(number), 3)
+        inputs = _drawn(keys[0], (state, x), jnp.float32(_SCALES)[number % len(_SCALES)])
+        advance, arguments = part.on_vector(function, _drawn(keys[1], params), *inputs)
+        vector, pull = jax.vjp(advance, *arguments)
+        noise = jax.random.normal(keys[2], (1, len(vector)), vector.dtype)
+        return jax.tree.leaves(jax.vmap(pull)(jnp.where(halves, noise, 0)))
+
+    def probe(number: Any) -> list[Array]:
+        reached = [pulled(function, number) for function in functions]
         return [
             functools.reduce(jnp.logical_or, [d != 0 for d in ds])
             for ds in zip(*reached, strict=True)
@@ -135,23 +140,26 @@ def _units_fed(
 
     def all_probes() -> list[Array]:
         def add(number: Array, seen: list[Array]) -> list[Array]:
-            return jax.tree.map(jnp.logical_or, seen, probe(jax.random.key(number)))
+            return jax.tree.map(jnp.logical_or, seen, probe(number))
 
-        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(probe, jax.random.key(0)))
+        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(probe, 0))
         return jax.lax.fori_loop(0, _NUM_PROBES, add, nothing)
 
-    def units(seen: np.ndarray) -> np.ndarray | None:
+    def units(seen: np.ndarray) -> np.ndarray:
         is_set, is_clear = seen[0::2], seen[1::2]
         numbers = np.tensordot(2**bits, is_set, 1).astype(np.int32)
-        return np.where((is_set != is_clear).all(axis=0), numbers, -1) if seen.any() else None
+        return np.where((is_set != is_clear).all(axis=0), numbers, -1)
 
     # Compiled apart, so that it gives values even if the caller is being traced.
     with jax.debug_nans(False), jax.debug_key_reuse(False):
-        return [units(np.asarray(seen)) for seen in jax.jit(all_probes).lower().compile()()]
+        found = jax.jit(all_probes).lower().compile()()
+        # What no probe reached may still be read, behind a threshold: only the program can tell.
+        unread = np.all([gives_zeros(functools.partial(pulled, f, 0)) for f in functions], axis=0)
+    return [None if no else units(np.asarray(seen)) for seen, no in zip(found, unread, strict=True)]
 
 
-def _drawn(key: Array, types: PyTree) -> PyTree:
-    """Small enough to saturate no gate. Token ids and counters are 0."""
+def _drawn(key: Array, types: PyTree, scale: Any = 1) -> PyTree:
+    """At a scale of 1 they saturate no gate. Integers are 0 or 1, which any vocabulary has."""
     leaves, structure = jax.tree.flatten(types)
     sizes = [math.prod(leaf.shape) for leaf in leaves]
     noise = jnp.split(
@@ -159,10 +167,12 @@ def _drawn(key: Array, types: PyTree) -> PyTree:
     )
 
     def draw(like: Any, values: Array) -> Array:
-        if not is_inexact(like):
+        if is_key(like):
             return jnp.zeros(like.shape, like.dtype)
-        scale = max(like.shape[-2:-1] or (1,)) ** -0.5 if like.size else 1
-        return (scale * values).reshape(like.shape).astype(like.dtype)
+        if not is_inexact(like):
+            return (values > 0).reshape(like.shape).astype(like.dtype)
+        fan_in = max(like.shape[-2:-1] or (1,)) if like.size else 1
+        return (scale * fan_in**-0.5 * values).reshape(like.shape).astype(like.dtype)
 
     return jax.tree.unflatten(structure, map(draw, leaves, noise))
 

@@ -9,7 +9,6 @@ import numpy as np
 from jaxrnn._core.arithmetic import per_feature
 from jaxrnn._core.arrays import Array, DType, PyTree, Shape, regroup
 from jaxrnn.layers._params import Initializer, Params, product_dtype
-from jaxrnn.layers.base import Layer
 from jaxrnn.layers.context import Context
 from jaxrnn.layers.convolution import Conv1D
 
@@ -50,13 +49,11 @@ def shared(z: Array, num_groups: int, num_heads: int) -> Array:
 
 
 def short_convolution(
-    block: Layer, params: Params, state: PyTree, xs: Array, z: Array, ctx: Context
+    params: Params, state: PyTree, xs: Array, z: Array, ctx: Context
 ) -> tuple[PyTree, Array]:
     """The new `state["conv"]`, and `silu` of a causal convolution of each feature of `z`."""
     size, _, width = params["w_conv"].shape
     own = {"w": params["w_conv"]} | ({"b": params["b_conv"]} if "b_conv" in params else {})
     layer = Conv1D(width, size, groups=width, bias="b" in own, activation="silu")
-    if ctx.reset is not None:
-        ctx = ctx.replace(reset_state=ctx.restart_state(block, params, xs))
     inputs, ys = ctx.run(layer, own, state["conv"], z.astype(product_dtype(params, xs)), "conv")
     return inputs, ys.astype(z.dtype)

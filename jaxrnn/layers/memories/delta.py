@@ -106,7 +106,7 @@ class GatedDeltaNet(Layer):
         dtype, count = product_dtype(params, xs), self.num_heads
         columns = product(xs, params["w_x"], dtype)
         mixed, z, b, dt = blocks(columns, sum(self._widths), self._widths[2], count, count)
-        inputs, mixed = _parts.short_convolution(self, params, state, xs, mixed, ctx)
+        inputs, mixed = _parts.short_convolution(params, state, xs, mixed, ctx)
         q, k, v = blocks(mixed, *self._widths)
         q, k = (_of_unit_length(shared(x, self._key_heads, count)) for x in (q, k))
         log_decay = _parts.log_decay_of(jax.nn.softplus(add_bias(dt, params["dt_bias"])), params)

@@ -109,7 +109,7 @@ class Mamba2(Layer):
         dtype, count, groups = product_dtype(params, xs), self.num_heads, self.num_groups
         columns = add_bias(product(xs, params["w_x"], dtype), params.get("b_x"))
         z, mixed, dt = blocks(columns, self._widths[0], sum(self._widths), count)
-        inputs, mixed = _parts.short_convolution(self, params, state, xs, mixed, ctx)
+        inputs, mixed = _parts.short_convolution(params, state, xs, mixed, ctx)
         v, k, q = blocks(mixed, *self._widths)
         v, k, q = heads(v, count), shared(k, groups, count), shared(q, groups, count)
         dt = jax.nn.softplus(add_bias(dt, params["dt_bias"]))
