@@ -182,6 +182,26 @@ def test_pytorchs_exports_among_other_layers(tmp_path, kind, options, export):
     assert_same_bits(params, expected)
 
 
+@pytest.mark.parametrize(
+    ("forward", "operator"),
+    [
+        (lambda lstm, xs: lstm(xs)[1][0][-1].tanh(), "Tanh"),
+        (lambda lstm, xs: lstm(xs)[1][1][-1], "Gather"),
+        (lambda lstm, xs: ((found := lstm(xs))[0], found[1][0].exp()), "Exp"),
+        (lambda lstm, xs: lstm(xs.long().float())[0], "Cast"),
+        (lambda lstm, xs: lstm(xs.reshape(2, 9, N))[0], "Reshape"),
+    ],
+)
+def test_work_on_the_final_state_or_disguised_as_layout_is_mentioned(forward, operator, tmp_path):
+    torch = require("torch")
+    module = type("Net", (torch.nn.Module,), {"forward": lambda m, xs: forward(m.lstm, xs)})()
+    module.lstm = torch.nn.LSTM(N, H)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(module, (torch.ones(9, 2, N),), tmp_path / "m.onnx", dynamo=False)
+    with pytest.warns(UserWarning, match=rf"operators \['{operator}'\] around it are left out"):
+        from_onnx(tmp_path / "m.onnx")
+
+
 def two_layers(*between, lower=None, upper=None, **arrays):
     """A bidirectional GRU that gives "y", the nodes that make "x2" of it, and an LSTM."""
     nodes = [node_of("GRU", **{"direction": "bidirectional", "name": "low"} | (lower or {}))]

@@ -160,6 +160,28 @@ def test_an_h5_file_reaches_no_other(how, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_h5_file_lists_frozen_weights_last(tmp_path):
+    cells = [L.GRUCell(N), L.GRUCell(N)]
+    both = L.Bidirectional(L.GRU(N), backward_layer=L.GRU(N, go_backwards=True))
+    x = keras.Input((None, N))
+    theirs = with_random_weights(x, both(L.RNN(cells, return_sequences=True)(x)))
+    cells[0].trainable = both.forward_layer.trainable = cells[1].kernel.trainable = False
+    theirs.save(tmp_path / "model.h5")
+    assert_same_bits(from_keras(tmp_path / "model.h5")[1], from_keras(theirs)[1])
+
+
+def test_inputs_must_share_their_steps_and_their_mask():
+    def siamese(*counts):
+        inputs, mask, cell = [keras.Input((n, N)) for n in counts], L.Masking(), L.GRU(2)
+        return keras.Model(inputs, L.Add()([cell(mask(x)) for x in inputs]))
+
+    with pytest.raises(ValueError, match=r"have \[4, 7\] steps"):
+        from_keras(siamese(7, 4))
+    with pytest.warns(UserWarning) as caught:
+        from_keras(siamese(None, None))
+    assert any("must be padded alike" in str(warning.message) for warning in caught)
+
+
 def test_a_damaged_h5_file_gives_only_value_errors(tmp_path):
     whole, rng = (OLDER / "keras2_gru.h5").read_bytes(), np.random.default_rng(0)
     heap = whole.index(b"GCOL") + 16

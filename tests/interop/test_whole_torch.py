@@ -224,7 +224,7 @@ def test_a_module_that_takes_a_packed_sequence():
     [
         (
             lambda m, xs, lengths: m.rnn(xs)[0][:, -1],
-            (XS, LENGTHS),
+            (XS, torch.full((B,), T)),
             "lets padding reach its results",
         ),
         (lambda m, xs: m.rnn(xs)[0].flatten(0, 1), XS, r"lays out a result as \(21, 3\)"),
@@ -248,6 +248,10 @@ def test_what_the_caller_must_do_otherwise_is_mentioned(forward, example, messag
         (lambda m, xs: m.rnn(xs, (torch.ones(1, B, 3),) * 2)[0], "starts from a state"),
         (lambda m, xs: m.rnn(xs if xs.sum() > 0 else -xs)[0], "calls bool on its data"),
         (lambda m, xs: m.rnn(xs)[0] * xs.size(1), "depends on the length"),
+        (lambda m, xs: m.rnn(xs)[0] * (1 + (xs.size(1) < 5)), "on an input of 2 steps it differs"),
+        (lambda m, xs: m.rnn(xs[:, :100])[0], "a longer input would lose steps"),
+        (lambda m, xs: m.rnn(xs[..., -100:, :])[0], "a longer input would lose steps"),
+        (lambda m, xs: m.rnn(xs[..., 1:])[0], "it fails on the example.*Expected 4, got 3"),
         (lambda m, xs: m.rnn(xs + torch.arange(xs.size(1))[:, None])[0], "differs between steps"),
         (lambda m, xs: m.rnn(xs - xs.mean(1, keepdim=True))[0], "joins different rows or steps"),
         (lambda m, xs: (ys := m.rnn(xs)[0], ys[..., :1].zero_())[0], "something unseen"),
@@ -256,6 +260,40 @@ def test_what_the_caller_must_do_otherwise_is_mentioned(forward, example, messag
 def test_what_we_lack_is_named(forward, cause):
     with pytest.raises(ValueError, match=cause):
         from_torch(Net(forward, rnn=lstm()), XS)
+
+
+def test_what_one_row_or_one_more_step_would_hide_is_refused():
+    def mixing(m, xs):
+        return m.head(m.rnn(xs)[1][0].view(len(xs), -1))
+
+    def rounding_down(m, xs):
+        return m.rnn(m.conv(xs.mT).mT[:, : xs.size(1) // 4])[0]
+
+    with pytest.raises(ValueError, match=r"T, B = \(8, 2\), linear .* mixes rows"):
+        from_torch(Net(mixing, rnn=lstm(bidirectional=True), head=nn.Linear(6, 2)), XS[:1])
+    with pytest.raises(ValueError, match="on an input of 18 steps it differs"):
+        from_torch(
+            Net(rounding_down, rnn=lstm(), conv=nn.Conv1d(N, N, 4, 4, 1)), torch.ones(2, 16, N)
+        )
+
+
+def test_max_norm_is_refused_before_it_changes_the_table():
+    module = Net(lambda m, ids: m.embed(ids), embed=nn.Embedding(V, N, max_norm=0.1))
+    table = module.embed.weight.clone()
+    with pytest.raises(ValueError, match="max_norm"):
+        from_torch(module, IDS)
+    assert torch.equal(module.embed.weight, table)
+
+
+def test_a_forecaster_of_one_series():
+    def forward(m, xs):
+        return m.head(m.rnn(xs.unsqueeze(-1))[0][:, -1]).view(-1, 5, 2).cpu()
+
+    module = Net(forward, rnn=lstm(1), head=nn.Linear(3, 10))
+    with pytest.warns(UserWarning, match="no feature axis"):
+        converted = from_torch(module, XS[..., 0])
+    found = rnn.last_output(*converted, XS[..., :1].numpy(), time_major=False)
+    assert_close(found, module(XS[..., 0]).detach().numpy(), 1e-5)
 
 
 def random_stage(rng, width, has_time):

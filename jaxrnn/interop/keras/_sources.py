@@ -16,6 +16,7 @@ from jaxrnn.interop.keras import _hdf5
 Entry: TypeAlias = dict[str, Any]  # a serialised object: its "class_name" and its "config"
 
 _MAX_CONFIG_BYTES, _MAX_EXPANSION = 2**24, 100
+_ROLES = "kernel", "recurrent_kernel", "bias", "gamma", "beta", "moving_mean", "moving_variance"
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])")
 
 
@@ -138,14 +139,26 @@ def _from_h5(contents: _hdf5.Contents) -> Source:
         names = [name for key in keys for name in group[key]]
         if inner:  # the weights of a model inside the model lie together
             names = [name for name in names if inner[-1] in name.split("/")[:-1]]
-        if entries[-1]["class_name"] == "Bidirectional":  # a frozen direction would come last
-            names.sort(key=lambda name: any(p.startswith("backward_") for p in name.split("/")))
+        names.sort(key=lambda name: _place(name.partition(":")[0].split("/"), entries[-1]))
         if missing := [name for name in names if f"{folder}/{name}" not in contents.arrays]:
             raise ValueError(f"it has no weights {missing[0]}, or only a link to elsewhere")
         return [contents.arrays[f"{folder}/{name}"] for name in names]
 
     entry = _plain(json.loads(root["model_config"]))
     return Source(entry, weights, _major(root.get("keras_version", "1")), names_modules=False)
+
+
+def _place(path: list[str], entry: Entry) -> tuple[bool, int, int]:
+    """A weight's direction, cell and role. An `.h5` file lists whatever is frozen last."""
+    config, is_backward = entry["config"], False
+    if entry["class_name"] == "Bidirectional":
+        ways = [way["config"] for way in (config["layer"], config.get("backward_layer")) if way]
+        names = {way["name"] for way in ways[1:]} - {ways[0]["name"]}
+        is_backward = any(part.startswith("backward_") or part in names for part in path[-4:-1])
+        config = ways[-1 if is_backward else 0]
+    cells = config.get("cell", {"config": config})["config"].get("cells", ())
+    cell = next((i for i, cell in enumerate(cells) if cell["config"].get("name") in path), 0)
+    return is_backward, cell, _ROLES.index(path[-1]) if path[-1] in _ROLES else 0
 
 
 def _major(version: str) -> int:

@@ -89,6 +89,11 @@ def _inputs(model: Entry, ends: dict[str, Tensor]) -> list[Value]:
             constants[name] = shape[1]
         else:
             values[name] = _network.given(name, shape[-1] if len(shape) > 2 else None)
+    counts = {_shape(layers[ends[name].layer])[1] for name in values} - {None}
+    if len(counts) > 1:
+        raise ValueError(f"the inputs {list(values)} have {sorted(counts)} steps, and ours share T")
+    if len(values) > 1 and _makes_masks(model):
+        remind(f"apply takes one mask for all of {list(values)}, so they must be padded alike")
     for name, width in constants.items():
         if not values:
             raise ValueError(f"none of the inputs {list(ends)} has a time axis")
@@ -98,6 +103,12 @@ def _inputs(model: Entry, ends: dict[str, Tensor]) -> list[Value]:
             _network.add((name,), graph.Constant(name), {}, sequence, width=width)
         )
     return [values[name] for name in ends]
+
+
+def _makes_masks(entry: Entry) -> bool:
+    config = entry["config"]
+    is_own = entry["class_name"] == "Masking" or config.get("mask_zero")
+    return bool(is_own) or any(map(_makes_masks, config.get("layers", ())))
 
 
 def _call(source: Source, entries: list[Entry], inputs: list[Value]) -> list[Callable[[], Value]]:

@@ -9,6 +9,8 @@ from jaxrnn.interop.onnx._operators import OPERATORS
 from jaxrnn.interop.onnx._paths import MIXES, Form, form_of, way_in, way_out
 from jaxrnn.interop.onnx._values import LAYOUT, Scope
 
+_HAND_STATES_ON = "Concat", "Slice", "Gather", "Split", "Where"
+
 
 @dataclasses.dataclass(eq=False)
 class Stage:
@@ -99,8 +101,9 @@ def _starts_from(stage: Stage, network: list[Stage]) -> bool:
     )
 
 
-def read_the_end(stage: Stage) -> list[Any]:
+def read_the_end(stages: list[Stage]) -> list[Any]:
     """Sets the form in which the graph takes the last stage's output. Returns what comes after."""
+    stage = stages[-1]
     scope, operators = stage.scope, way_out(stage.scope, stage.nodes)
     names = [node.output[0] for node in operators if node.op_type not in LAYOUT]
     forms = {name: form for name in names if (form := stage.form_at(name))}
@@ -128,11 +131,24 @@ def read_the_end(stage: Stage) -> list[Any]:
                 f"{node.op_type} merges the directions of {stage.nodes[0]} as ours cannot"
             )
 
-    reached, after = {name for node in stage.nodes for name in node.outputs[:1] or ()}, []
+    after = _followers(scope, {node.y for node in stage.nodes})
+    gives_ys = after or any(o.name == node.y for o in scope.graph.output for node in stage.nodes)
+    states = {name for s in stages for node in s.nodes for name in node.outputs} - {
+        node.y for s in stages for node in s.nodes
+    }
+    after += [
+        n for n in _followers(scope, states) if not (gives_ys and n.op_type in _HAND_STATES_ON)
+    ]
+    return [node for node in after if node.output[0] not in understood]
+
+
+def _followers(scope: Scope, names: set[str]) -> list[Any]:
+    """The operators that lead from those values to the graph's outputs."""
+    reached, found = names - {""}, []
     needed = set().union(*(scope.ancestors(output.name) for output in scope.graph.output))
     for node in scope.graph.node:
         is_read = reached.intersection(node.input) and needed.intersection(node.output)
         if is_read and node.op_type not in ("Shape", "Size"):
             reached.update(node.output)
-            after += [] if node.output[0] in understood else [node]
-    return after
+            found.append(node)
+    return found

@@ -16,6 +16,7 @@ from jaxrnn.interop.onnx._values import LAYOUT, Scope, attributes
 _PICKS = "Slice", "Gather", "Split", "ReverseSequence"
 MIXES = "Add", "Sub", "Mul", "Div", "Sum", "Mean", "Max", "Min"
 _OF_ONE = (*LAYOUT, *_PICKS, "ReduceSum", "ReduceMean")
+_FLOATS = {1, 10, 11, 16}  # among ONNX's numbers for dtypes
 _MAX_PROBE = 2**24  # float32 counts no further
 
 
@@ -56,6 +57,26 @@ def way_in(node: Recurrent) -> Entry:
     return Entry(name, is_flipped, "")
 
 
+def changes_on_the_way_in(node: Recurrent, entry: Entry) -> set[str]:
+    """The kinds of operator there that seem to change only the layout or the dtype, but do more."""
+    scope, name = node.scope, node.inputs.get("X", "")
+    between = scope.ancestors(name) - scope.ancestors(entry.origin)
+    operators = [o for o in map(scope.producer, between) if o and scope.is_run_time(o.output[0])]
+    casts = {attributes(o)["to"] for o in operators if o.op_type == "Cast"}
+    kinds = {"Cast"} if casts - _FLOATS else set()
+    if not any(o.op_type == "Reshape" for o in operators):
+        return kinds
+    with contextlib.suppress(Exception):  # if it reads no input, what is before it is named anyway
+        given = _shapes_of_inputs(scope, (4, 6))
+        x = np.arange(given[entry.origin].size, dtype="f").reshape(given[entry.origin].shape)
+        found = scope.value(name, given | {entry.origin: x})
+        found = np.flip(found, int(node.is_batch_major)) if entry.is_flipped else found
+        orders = itertools.permutations(range(x.ndim))
+        if not any(np.array_equal(x.transpose(o).squeeze(), found.squeeze()) for o in orders):
+            kinds.add("Reshape")
+    return kinds
+
+
 def _picked(source: Any, scope: Scope, reader: Recurrent) -> tuple[list[int], bool]:
     """The axes of a sequence along which a node picks, and whether it just reverses them."""
     settings = attributes(source)
@@ -80,7 +101,9 @@ def _picked(source: Any, scope: Scope, reader: Recurrent) -> tuple[list[int], bo
                 and starts[0] >= -1
                 and ends[0] < -(2**30)
             )
-            return [axis % 3 for axis in axes], is_reversal
+            # With lengths, a reversal of the whole axis would put the padding first.
+            has_lengths = scope.is_run_time(reader.inputs.get("sequence_lens", ""))
+            return [axis % 3 for axis in axes], is_reversal and not has_lengths
         return [settings.get("axis", 0) % 3], False
     return [0, 1, 2], False
 

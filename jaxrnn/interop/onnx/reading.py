@@ -14,7 +14,7 @@ from jaxrnn.interop._sources import is_path, naming_file, pick, remind
 from jaxrnn.interop.onnx._functions import inlined
 from jaxrnn.interop.onnx._networks import Stage, find_networks, read_the_end
 from jaxrnn.interop.onnx._nodes import Recurrent
-from jaxrnn.interop.onnx._paths import way_in
+from jaxrnn.interop.onnx._paths import changes_on_the_way_in, way_in
 from jaxrnn.interop.onnx._values import LAYOUT, NotConstant, Scope
 from jaxrnn.layers.base import Layer
 from jaxrnn.stack import Reverse
@@ -79,7 +79,7 @@ def _network(stages: list[Stage], is_named: bool) -> Converted:
     for node in others:
         if not np.array_equal(_lengths(node), _lengths(first)):
             raise ValueError(f"{first} and {node} have different sequence_lens, but apply has one")
-    entry, after = way_in(first), read_the_end(last := stages[-1])
+    entry, after, last = way_in(first), read_the_end(stages), stages[-1]
     if entry.doubt and not is_named:
         raise ValueError(
             f"a {entry.doubt} before {first} picks or reorders its steps, as ours cannot. "
@@ -99,6 +99,7 @@ def _network(stages: list[Stage], is_named: bool) -> Converted:
     before = filter(None, map(first.scope.producer, sorted(first.scope.ancestors(entry.origin))))
     data = [node for node in before if first.scope.is_run_time(node.output[0])]
     kinds = {node.op_type for node in (*data, *after)} - {*LAYOUT, "Cast"}
+    kinds |= changes_on_the_way_in(first, entry)
     if kinds and not is_named:
         remind(
             f"only the recurrent network {first.name!r} is converted, and the operators "

@@ -121,9 +121,7 @@ class Operations:
 
     dropout1d = functools.partialmethod(dropout, variational=True)
 
-    def embedding(
-        self, input: Shadow, weight: Any, padding_idx: Any = None, max_norm: Any = None, **_: Any
-    ) -> Shadow:
+    def embedding(self, input: Shadow, weight: Any, **_: Any) -> Shadow:
         x, table = self._shadows.read(input, None), _array(weight)
         if x.value.width:
             raise Unsupported("looks up ids that are not an input")

@@ -37,6 +37,7 @@ _MOVES = (
 )
 _COPIES = (
     "contiguous",
+    "cpu",
     "clone",
     "detach",
     "data",
@@ -93,6 +94,8 @@ class Recording:
         return type("Watching", (base,), {"__torch_function__": on_call})()
 
     def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if kwargs.get("max_norm") is not None:  # before it runs, since it changes the table
+            raise Unsupported("an embedding has max_norm, which we lack")
         result = function(*args, **kwargs)
         if not any(id(x) in self._known for x in leaves((args, kwargs))):
             return result
@@ -177,11 +180,26 @@ def _moved(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> list[
     first, *others = args or [kwargs.pop("tensors", None) or kwargs.pop("input")]
     if name == "pad" and (kwargs.get("value") or kwargs.get("mode", "constant") != "constant"):
         raise Unsupported("pads with something other than zeros")
+    if name == "getitem" and _is_clipped(as_shadow(first), on_cpu(others[0])):
+        raise Unsupported("cuts beyond the end of an axis, so a longer input would lose steps")
     moved = function(
         as_shadow(first), *map(on_cpu, others), **{k: on_cpu(v) for k, v in kwargs.items()}
     )
     shadows = [x.numpy() for x in leaves(moved)]
     return [shadows[0], None] if name.endswith("sequence") else shadows  # and the lengths
+
+
+def _is_clipped(tensor: Any, index: Any) -> bool:
+    """Whether a slice, such as `[:100]` or `[-100:]`, would take as much if it asked for less."""
+    index = index if isinstance(index, tuple) else (index,)
+    for i, part in enumerate(index):
+        if not isinstance(part, slice) or part.step not in (None, 1):
+            continue
+        less = [slice(part.start, part.stop - 1)] if part.stop and part.stop > 0 else []
+        less += [slice(part.start + 1, part.stop)] if part.start and part.start < -1 else []
+        if any(tensor[*index[:i], s, *index[i + 1 :]].shape == tensor[index].shape for s in less):
+            return True
+    return False
 
 
 def leaves(tree: Any) -> list[Any]:
