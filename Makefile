@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
 
-.PHONY: example test test-slow test-kernel pins lint docs bench install-frameworks
+.PHONY: example test test-slow test-kernel pins lint docs bench gpu gpu-compile install-frameworks
 
 example: $(VENV)/has-examples
 	$(BIN)/python examples/char_lm.py
@@ -34,6 +34,17 @@ docs: $(VENV)/has-docs
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Checks and times on a GPU. A Python that already has JAX and PyTorch is used as it is.
+gpu:
+	if $(PYTHON) -c "import jax, torch" 2>/dev/null; then python=$(PYTHON); \
+	else $(MAKE) VENV=.venv-gpu .venv-gpu/has-gpu && python=.venv-gpu/bin/python; fi \
+	&& $$python -m benchmarks.gpu $(ARGS)
+
+# Counts launches for an H100, and needs no GPU. It installs several GB, on Linux only.
+gpu-compile:
+	$(MAKE) VENV=.venv-cuda .venv-cuda/has-cuda
+	.venv-cuda/bin/python -m benchmarks.gpu.compiling $(ARGS)
 
 # The converters' tests run once their frameworks are installed. PyTorch for Linux is several GB.
 install-frameworks: $(VENV)/has-frameworks

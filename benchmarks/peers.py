@@ -5,6 +5,7 @@ import numpy as np
 
 from benchmarks.runners import (
     Runner,
+    difference,
     with_cudnn,
     with_equinox,
     with_flax,
@@ -28,18 +29,9 @@ LIBRARIES = {
 
 def checked_runners(workload: Workload) -> dict[str, Runner]:
     runners = {name: r for name, module in LIBRARIES.items() if (r := module.build(workload))}
-    outputs, gradients = jax.device_get((runners["jaxrnn"].infer(), runners["jaxrnn"].train()))
     for name, runner in runners.items():
-        pairs = [(runner.infer(), outputs)]
-        if runner.train:
-            leaves = map(jax.tree.leaves, (runner.train(), runner.convert(gradients)))
-            # Libraries split their biases differently, so the matrices stand for the gradient.
-            pairs += [(a, b) for a, b in zip(*leaves, strict=True) if b.ndim == 2]
-        for found, expected in pairs:
-            found = np.asarray(found.cpu() if hasattr(found, "cpu") else found)
-            error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
-            if not error < 1e-4:
-                raise SystemExit(f"{name} differs from jaxrnn on {workload.name} by {error:.1e}")
+        if not (error := difference(runner, runners["jaxrnn"])) < 1e-4:
+            raise SystemExit(f"{name} differs from jaxrnn on {workload.name} by {error:.1e}")
     return runners
 
 

@@ -21,6 +21,7 @@ class Workload:
     inputs: int
     hidden: int
     ragged: bool = False
+    dtype: str = "float32"
 
     @property
     def name(self) -> str:
@@ -38,7 +39,7 @@ class Workload:
     @functools.cached_property
     def xs(self) -> np.ndarray:
         shape = self.num_steps, self.batch, self.inputs
-        return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+        return np.random.default_rng(0).normal(size=shape).astype(self.dtype)
 
     @functools.cached_property
     def lengths(self) -> np.ndarray | None:
@@ -51,7 +52,9 @@ class Workload:
         rng = np.random.default_rng(2)
         shapes = jax.eval_shape(rnn.init, self.model, jax.random.key(0), self.xs)
         bound = self.hidden**-0.5
-        return jax.tree.map(lambda p: rng.uniform(-bound, bound, p.shape).astype(p.dtype), shapes)
+        return jax.tree.map(
+            lambda p: rng.uniform(-bound, bound, p.shape).astype(self.dtype), shapes
+        )
 
     def by_layer(self, params: Any) -> list[list[dict[str, np.ndarray]]]:
         """Params, or their gradients, as `[layer][direction]`."""

@@ -91,6 +91,24 @@ def test_a_training_step_lowers_for_cuda_and_tpu(model):
     assert "xla_cpu" not in exported.mlir_module()
 
 
+@pytest.mark.parametrize(
+    ("platform", "layer_norm", "unroll", "expected"),
+    [
+        ("cuda", False, None, {4}),
+        ("cuda", False, 3, {3}),
+        ("cuda", False, 1, {1}),
+        ("cuda", True, None, {1}),
+        ("cpu", False, None, {1}),
+    ],
+)
+def test_an_accelerator_stores_several_steps_at_once(platform, layer_norm, unroll, expected):
+    model, xs = rnn.LSTM(5, layer_norm=layer_norm), normal(12, 2, WIDTH)
+    gradient = jax.jit(jax.grad(lambda p: rnn.apply(model, p, xs, unroll=unroll)[1].sum()))
+    program = jax.export.export(gradient, platforms=[platform])(random_params(model, xs))
+    stored = re.findall(r"dynamic_update_slice .*?>, tensor<(\d+)x", program.mlir_module())
+    assert set(map(int, stored)) - {len(xs)} == expected
+
+
 @pytest.mark.parametrize("checkpoint_every", [None, 2])
 def test_export_with_symbolic_steps_and_batch(checkpoint_every):
     model = MODELS["two_bidirectional"]

@@ -38,7 +38,8 @@ CHOICES = {
     "default": {},
     "short_tiles": {"tile_size": always(2)},
     "divided_products": {"joins_products": always(False)},
-    "accelerator": {"tile_size": always(3), "Target": as_if_on_an_accelerator},
+    # Of seven steps, a tile has two bursts and a step that is left over, and the next one burst.
+    "accelerator": {"tile_size": always(5), "_BURST": 2, "Target": as_if_on_an_accelerator},
 }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 
 class Runner(NamedTuple):
@@ -22,3 +23,20 @@ def jax_runner(forward: Callable[..., Any], convert: Callable[[Any], Any], workl
         lambda: jax.block_until_ready(train(*arguments)),
         convert,
     )
+
+
+def difference(runner: Runner, ours: Runner) -> float:
+    """The largest relative error among a library's outputs and gradients, against jaxrnn's."""
+    pairs = [(runner.infer(), ours.infer())]
+    if runner.train:
+        expected = runner.convert(jax.device_get(ours.train()))
+        leaves = map(jax.tree.leaves, (runner.train(), expected))
+        # Libraries split their biases differently, so the matrices stand for the gradient.
+        pairs += [(a, b) for a, b in zip(*leaves, strict=True) if b.ndim == 2]
+    return float(np.max([relative_error(*pair) for pair in pairs]))
+
+
+def relative_error(found: Any, expected: Any) -> float:
+    found = np.asarray(found.cpu() if hasattr(found, "cpu") else found).astype(np.float64)
+    expected = np.asarray(expected).astype(np.float64)
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)

@@ -1,4 +1,4 @@
-"""`jax.experimental.rnn`, which calls cuDNN. It has only an LSTM, and only on a CUDA GPU."""
+"""`jax.experimental.rnn`, which calls cuDNN. It has only a float32 LSTM, on a CUDA GPU."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from benchmarks.workloads import Workload
 
 
 def build(workload: Workload) -> Runner | None:
-    if workload.kind != "LSTM" or jax.default_backend() != "gpu":
+    if (workload.kind, workload.dtype) != ("LSTM", "float32") or jax.default_backend() != "gpu":
         return None
     from jax.experimental import rnn as cudnn
 

@@ -20,13 +20,13 @@ def cell_params(kind: str, p: dict) -> dict:
     return {"params": {"cell": params}}
 
 
-def layer(kind: str, hidden: int) -> nn.RNN:
+def layer(kind: str, hidden: int, dtype: str = "float32") -> nn.RNN:
     cell = nn.OptimizedLSTMCell if kind == "LSTM" else nn.GRUCell
-    return nn.RNN(cell(hidden), time_major=True, keep_order=True)
+    return nn.RNN(cell(hidden, param_dtype=dtype), time_major=True, keep_order=True)
 
 
 def build(workload: Workload) -> Runner:
-    module = layer(workload.kind, workload.hidden)
+    module = layer(workload.kind, workload.hidden, workload.dtype)
 
     def convert(params):
         return [[cell_params(workload.kind, p) for p in both] for both in workload.by_layer(params)]

@@ -31,7 +31,7 @@ def build(workload: Workload) -> Runner | None:
         return tensors
 
     module.load_state_dict({k: torch.tensor(v) for k, v in convert(workload.params).items()})
-    module.to(device)
+    module.to(device, getattr(torch, workload.dtype))
     xs, weights = torch.tensor(workload.xs, device=device), dict(module.named_parameters())
 
     def forward():

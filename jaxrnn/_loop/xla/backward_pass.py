@@ -26,9 +26,9 @@ from jaxrnn._loop.program import (
     slots_read,
 )
 from jaxrnn._loop.sites import Site, replace_sites
-from jaxrnn._loop.tiles import Index, Tile, blank_buffers, read, write
+from jaxrnn._loop.tiles import Index, Tile, blank_buffers, read
 from jaxrnn._loop.xla import products, strategy
-from jaxrnn._loop.xla.steps import Walk
+from jaxrnn._loop.xla.steps import Buffers, Walk
 
 
 class _Running(NamedTuple):
@@ -87,31 +87,33 @@ class _Backward:
         return Op(lambda taped, *hs: [_as_if_computed(linear, taped, hs)], inputs, [site.result])
 
     def run_tile(self, tile: Tile, d: _Running, tape: Values) -> _Running:
-        def step(offset: Array, d: _Running) -> _Running:
-            recorded = self.walk.read(tape, tile.start + offset)
-            return self._step(tile.start + offset, offset, recorded, d)
+        def step(offset: Array, carry: tuple[Values, Values]) -> tuple[Any, Buffers]:
+            return self._step(tile.start + offset, tape, *carry)
 
-        d_weights, d_xs = pick(d.weights, self.loop_weights), pick(d.xs, self.loop_xs)
-        in_loop = d._replace(weights=d_weights, xs=d_xs)
-        in_loop = self.walk.over_steps(step, in_loop, tile)
-        d = in_loop._replace(weights=d.weights | in_loop.weights, xs=d.xs | in_loop.xs)
+        (d_weights, d_state), (d_xs, d_sites) = self.walk.over_steps(
+            step,
+            (pick(d.weights, self.loop_weights), d.state),
+            [pick(d.xs, self.loop_xs), d.sites],
+            [tile.start, 0],
+            tile.size,
+        )
+        d = _Running(d.weights | d_weights, d_state, d.xs | d_xs, d_sites)
         return self._after_tile(tile, tile.of(tape), d)
 
-    def _step(self, t: Index, offset: Array, recorded: Values, d: _Running) -> _Running:
+    def _step(
+        self, t: Index, tape: Values, d_weights: Values, d_state: Values
+    ) -> tuple[tuple[Values, Values], Buffers]:
         known = self.weights | self.unread | self.walk.read(self.xs, t)
-        known |= {self.taped.get(slot, slot): value for slot, value in recorded.items()}
+        known |= {self.taped.get(s, s): value for s, value in self.walk.read(tape, t).items()}
         new_state = dict(zip(self.program.state, self.program.new_state, strict=True))
-        outputs = [*(new_state[slot] for slot in d.state), *(self.program.y[i] for i in self.d_ys)]
-        varied = [*d.weights, *d.state, *d.xs, *(self.taped[slot] for slot in d.sites)]
+        outputs = [*(new_state[slot] for slot in d_state), *(self.program.y[i] for i in self.d_ys)]
+        sites = {site.result: self.taped[site.result] for site in self.sites}
+        varied = [*d_weights, *d_state, *self.loop_xs, *sites.values()]
 
         _, pull = jax.vjp(lambda v: evaluate(self.ops, outputs, known | v), pick(known, varied))
-        (found,) = pull([*d.state.values(), *(read(dy, t) for dy in self.d_ys.values())])
-        return _Running(
-            accumulate(d.weights, found),
-            pick(found, d.state),
-            write(d.xs, t, pick(found, d.xs)),
-            write(d.sites, offset, {slot: found[self.taped[slot]] for slot in d.sites}),
-        )
+        (found,) = pull([*d_state.values(), *(read(dy, t) for dy in self.d_ys.values())])
+        stored = [pick(found, self.loop_xs), {slot: found[name] for slot, name in sites.items()}]
+        return (accumulate(d_weights, found), pick(found, d_state)), stored
 
     def _after_tile(self, tile: Tile, recorded: Values, d: _Running) -> _Running:
         """Adds what reaches the weights and the inputs through the sites."""

@@ -8,11 +8,11 @@ import jax
 from jaxrnn._core.arrays import Array, over_time, zeros_of
 from jaxrnn._loop.backend import ForwardPass, Progress, Target
 from jaxrnn._loop.loop import Loop
-from jaxrnn._loop.program import Kind, Op, Slot, Values, bind, evaluate
+from jaxrnn._loop.program import Kind, Op, Slot, Values, bind, evaluate, pick
 from jaxrnn._loop.sites import Site, replace_sites
-from jaxrnn._loop.tiles import Tile, blank_buffers, write
+from jaxrnn._loop.tiles import Tile, blank_buffers
 from jaxrnn._loop.xla import products, strategy
-from jaxrnn._loop.xla.steps import Walk
+from jaxrnn._loop.xla.steps import Buffers, Walk
 
 
 def forward(loop: Loop, target: Target, ys: tuple[int, ...], record: bool) -> ForwardPass:
@@ -66,18 +66,15 @@ class _Forward:
         loop_tape = {slot: buffer for slot, buffer in tape.items() if slot not in early_tape}
         slots = [*self.program.outputs, *loop_tape]
 
-        def step(offset: Array, progress: Progress) -> Progress:
-            state, ys, tape = progress
-            t = tile.start + offset
-            known = self.weights | state | self.walk.read(self.xs, t)
+        def step(offset: Array, state: Values) -> tuple[Values, Buffers]:
+            known = self.weights | state | self.walk.read(self.xs, tile.start + offset)
             known |= {self.begun.get(s, s): v for s, v in self.walk.read(early, offset).items()}
             values = bind(slots, evaluate(self.ops, slots, known))
-            return Progress(
-                bind(self.program.state, (values[slot] for slot in self.program.new_state)),
-                write(ys, t, {i: values[self.program.y[i]] for i in ys}),
-                write(tape, t, {slot: values[slot] for slot in tape}),
-            )
+            state = bind(self.program.state, (values[slot] for slot in self.program.new_state))
+            return state, [{i: values[self.program.y[i]] for i in ys}, pick(values, loop_tape)]
 
-        state, ys, loop_tape = self.walk.over_steps(step, Progress(state, ys, loop_tape), tile)
+        state, (ys, loop_tape) = self.walk.over_steps(
+            step, state, [ys, loop_tape], [tile.start] * 2, tile.size
+        )
         early_tape = tile.write(early_tape, {s: early[s] for s in early_tape})
         return Progress(state, ys, loop_tape | early_tape)

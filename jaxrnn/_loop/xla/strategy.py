@@ -6,6 +6,7 @@ import math
 from jax import lax
 
 from jaxrnn._loop.backend import Target
+from jaxrnn._loop.custom_rules import equations_in
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.program import Slot, bytes_computed, bytes_of
 from jaxrnn._loop.sites import Site, Term
@@ -14,6 +15,8 @@ from jaxrnn._loop.tiles import even_size, skips_padding
 _CORE_CACHE_BYTES = 2**19  # a modest level 2 cache
 _CPU_TILE_BYTES = 2**22  # the products of a tile stay in the shared cache
 _DEVICE_TILE_BYTES = 2**28  # only a bound on memory: fewer, larger products are better
+_BURST = 4  # steps: each one more saves fewer launches, and costs as much to compile
+_LONG_STEP = 100  # operations; an LSTM with lengths has 40
 _EFFICIENT_ROWS = 64  # from here on, arithmetic outweighs reading the weights
 _TILE_ROWS = 256  # fewer make a tile's products inefficient
 _SMALL_PRODUCT = 2**19  # multiplications: about what one call and its result's trip to memory cost
@@ -38,6 +41,23 @@ def tile_size(loop: Loop, target: Target) -> int:
         rows = max(_rows(term) for site in loop.sites for term in site.terms)
         longest = min(longest, max(num_steps // 10, -(-_TILE_ROWS // max(rows, 1))))
     return even_size(longest, num_steps)
+
+
+def burst_size(loop: Loop, target: Target, num_steps: int) -> int:
+    """How many steps to write out in a row, and to store the results of in one write per buffer.
+
+    An accelerator spends a small step's time on launching kernels, and half of those only store
+    a value or count the loop. A step that is long, or sums along its rows as layer norm does, has
+    mostly other launches, and takes XLA long enough to compile once.
+    """
+    if target.on_cpu:
+        return 1
+    if unroll := loop.settings.options.unroll:
+        return min(unroll, num_steps)
+    used = [eqn.primitive for op in loop.program.ops if op.eqn for eqn in equations_in(op.eqn)]
+    if len(used) > _LONG_STEP or lax.reduce_sum_p in used:
+        return 1
+    return even_size(min(_BURST, num_steps), num_steps)
 
 
 def joins_products(site: Site, target: Target) -> bool:

@@ -1,0 +1,1 @@
+"""jaxrnn on a GPU: `make gpu` measures on one, and `make gpu-compile` counts without one."""

@@ -1,0 +1,150 @@
+"""Compiles training steps for an NVIDIA H100, with no GPU, and counts what their loops launch.
+
+Nothing is run or autotuned, so a device may get other kernels for the products. A count is no time.
+"""
+
+import argparse
+import concurrent.futures
+import functools
+import os
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import jaxrnn as rnn
+from benchmarks.gpu import layers
+from benchmarks.gpu.launches import Loops, in_loops
+from benchmarks.runners import with_flax
+from benchmarks.timing import print_table
+
+NUM_STEPS, BATCH, NUM_DEVICES = 100, 32, 4
+H100 = """
+platform_name: "CUDA"
+dnn_version_info { major: 9 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  driver_version: "13.0.0"
+  runtime_version: "13.0.0"
+  compile_time_toolkit_version: "13.0.0"
+  core_count: 132
+  fpus_per_core: 128
+  clock_rate_ghz: 1.98
+  device_memory_size: 80000000000
+  memory_bandwidth: 3350000000000
+  l2_cache_size: 52428800
+  shared_memory_per_core: 233472
+  shared_memory_per_block: 49152
+  shared_memory_per_block_optin: 232448
+  registers_per_core_limit: 65536
+  registers_per_block_limit: 65536
+  threads_per_core_limit: 2048
+  threads_per_block_limit: 1024
+  threads_per_warp: 32
+  block_dim_limit_x: 2147483647
+  block_dim_limit_y: 65535
+  block_dim_limit_z: 65535
+}
+"""
+
+
+class Case(NamedTuple):
+    dtype: str = "float32"
+    lengths: bool = True
+    reset: bool = False
+    checkpoint_every: int | None = None
+    num_devices: int = 1
+
+
+CASES = {
+    "Plain": Case(lengths=False),
+    "Lengths": Case(),
+    "bfloat16": Case("bfloat16"),
+    "Resets": Case(reset=True),
+    "Checkpoints": Case(reset=True, checkpoint_every=20),
+    "Sharded": Case(reset=True, num_devices=NUM_DEVICES),
+    "Sharded, checkpoints": Case("bfloat16", True, True, 20, NUM_DEVICES),
+}
+
+
+def ours(name: str, case: Case):
+    def init(key, xs):
+        return rnn.cast(layers.MODELS[name], layers.new_params(name, key, xs), case.dtype)
+
+    return init, functools.partial(layers.outputs, name, checkpoint_every=case.checkpoint_every)
+
+
+def flax(name: str, case: Case):
+    if case.reset:
+        return None
+    sizes = name.removeprefix("Flax "), layers.WIDTH
+    module = with_flax.layer(*sizes, case.dtype)
+
+    def init(key, xs):  # its orthogonal matrices need float32
+        return jax.tree.map(lambda p: p.astype(case.dtype), with_flax.layer(*sizes).init(key, xs))
+
+    return init, lambda p, xs, lengths, reset: module.apply(p, xs, seq_lengths=lengths)
+
+
+def compiled(devices, name: str, case: Case) -> tuple[Loops, int] | None:
+    """The loops and the temporary bytes of the params' gradient of the outputs' squared sum."""
+    if (functions := (ours if name in layers.MODELS else flax)(name, case)) is None:
+        return None
+    init, outputs = functions
+    mesh = Mesh(devices[: case.num_devices], "rows")
+
+    def placed(shape, dtype, *axes):
+        return jax.ShapeDtypeStruct(
+            shape, dtype, sharding=NamedSharding(mesh, PartitionSpec(*axes))
+        )
+
+    xs = placed((NUM_STEPS, BATCH, layers.WIDTH), case.dtype, None, "rows")
+    params = jax.tree.map(
+        lambda p: placed(p.shape, p.dtype), jax.eval_shape(init, jax.random.key(0), xs)
+    )
+    marks = {
+        "lengths": placed((BATCH,), "int32", "rows") if case.lengths else None,
+        "reset": placed((NUM_STEPS, BATCH), "bool", None, "rows") if case.reset else None,
+    }
+    gradient = jax.grad(lambda p, xs, marks: jnp.sum(outputs(p, xs, **marks) ** 2))
+    program = jax.jit(gradient).lower(params, xs, marks).compile()
+    return in_loops(program.as_text()), program.memory_analysis().temp_size_in_bytes
+
+
+def main() -> None:
+    names = [*layers.MODELS, "Flax LSTM", "Flax GRU"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.compiling", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=names, default=names, metavar="NAME")
+    names = parser.parse_args().models
+
+    jax.config.update("jax_platforms", "cpu")  # the CUDA plugin compiles, and opens no device
+    topology = {"target_config": H100, "topology": f"1x1x{NUM_DEVICES}"}
+    devices = topologies.get_topology_desc(platform="cuda", **topology).devices
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        rows = {n: pool.map(functools.partial(compiled, devices, n), CASES.values()) for n in names}
+        found = {name: list(row) for name, row in rows.items()}
+
+    print(
+        f"jax {jax.__version__}; T, B, I, H = {NUM_STEPS}, {BATCH}, {layers.WIDTH}, {layers.WIDTH}"
+    )
+    for title, cell in {
+        "Launches in loops for each time step": lambda r: f"{r[0].launches / NUM_STEPS:.3g}",
+        "Temporary megabytes on a device": lambda r: f"{r[1] / 1e6:.1f}",
+    }.items():
+        table = [[name, *(cell(r) if r else "" for r in row)] for name, row in found.items()]
+        print_table(title, ["Model", *CASES], table)
+    waits = [
+        f"{name}; {case}: {', '.join(result[0].waits)}"
+        for name, row in found.items()
+        for case, result in zip(CASES, row, strict=True)
+        if result and result[0].waits and name in layers.MODELS
+    ]
+    if waits:
+        raise SystemExit("\n".join(["These loops wait for the host or for other devices:", *waits]))
+    print("\nNo loop of jaxrnn's waits for the host, or holds a collective.")
+
+
+if __name__ == "__main__":
+    main()
