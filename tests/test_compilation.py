@@ -25,6 +25,8 @@ from support import (
 )
 
 import jaxrnn as rnn
+from jaxrnn._loop import lowering
+from jaxrnn._loop.backend import Target
 
 
 def shaped(*shape):
@@ -94,19 +96,29 @@ def test_a_training_step_lowers_for_cuda_and_tpu(model):
 @pytest.mark.parametrize(
     ("platform", "layer_norm", "unroll", "expected"),
     [
-        ("cuda", False, None, {4}),
-        ("cuda", False, 3, {3}),
+        ("cuda", False, None, {5}),
+        ("cuda", False, 2, {2}),
         ("cuda", False, 1, {1}),
         ("cuda", True, None, {1}),
         ("cpu", False, None, {1}),
     ],
 )
 def test_an_accelerator_stores_several_steps_at_once(platform, layer_norm, unroll, expected):
-    model, xs = rnn.LSTM(5, layer_norm=layer_norm), normal(12, 2, WIDTH)
+    model, xs = rnn.LSTM(5, layer_norm=layer_norm), normal(10, 2, WIDTH)
     gradient = jax.jit(jax.grad(lambda p: rnn.apply(model, p, xs, unroll=unroll)[1].sum()))
     program = jax.export.export(gradient, platforms=[platform])(random_params(model, xs))
     stored = re.findall(r"dynamic_update_slice .*?>, tensor<(\d+)x", program.mlir_module())
     assert set(map(int, stored)) - {len(xs)} == expected
+
+
+def test_an_accelerator_keeps_no_input_product_for_the_backward_pass(monkeypatch):
+    monkeypatch.setattr(lowering, "Target", lambda on_cpu, *others: Target(False, *others))
+    model, xs = rnn.GRU(16), normal(400, 8, 16)
+    gradient = jax.jit(jax.grad(lambda p: (rnn.apply(model, p, xs, backend="xla")[1] ** 2).sum()))
+    memory = gradient.lower(random_params(model, xs)).compile().memory_analysis()
+    # In units of `xs`: the states 1, the recurrent products 3, the outputs and their cotangents 2,
+    # and a tile about 1. The input products would be 3 more.
+    assert memory.temp_size_in_bytes < 8 * xs.nbytes
 
 
 @pytest.mark.parametrize("checkpoint_every", [None, 2])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 from sharded import LENGTHS, RESET, WAYS, B, T, automatic, check, explicit, mesh_of, placed, total
-from support import KEY, MODELS, WIDTH, each, normal, random_params
+from support import KEY, MODELS, WIDTH, assert_close, each, normal, random_params
 
 import jaxrnn as rnn
 from jaxrnn._loop.kernel import steps
@@ -94,14 +94,27 @@ def test_random_layers_and_lengths_that_are_not_sharded():
     check([automatic, explicit], loss, random_params(model, xs), xs)
 
 
-def test_weight_gradients_are_reduced_outside_the_loop():
-    model, xs = rnn.LSTM(4), normal(T, B, WIDTH)
+@pytest.mark.parametrize(
+    "model", [rnn.LSTM(4), rnn.LSTM(4, peepholes=True, layer_norm=True), rnn.LRU(4)], ids=repr
+)
+def test_weight_gradients_are_reduced_outside_the_loop(model):
+    xs = normal(T, B, WIDTH)
     gradient = jax.grad(lambda params, xs, *_: total(rnn.apply(model, params, xs)))
     arguments = placed((random_params(model, xs), xs, LENGTHS, RESET), mesh_of(AxisType.Auto))
     compiled = jax.jit(gradient).lower(*arguments).compile().as_text()
     before_entry, entry = compiled.split("\nENTRY")
     assert "all-reduce(" in entry
     assert "all-reduce(" not in before_entry
+
+
+def test_a_convolution_does_not_gather_the_batch():
+    model, xs = rnn.ConvLSTM(2, (3,)), normal(T, B, 5, 2)
+    gradient = jax.grad(lambda params, xs, *_: total(rnn.apply(model, params, xs)))
+    params = random_params(model, xs)
+    arguments = placed((params, xs, LENGTHS, RESET), mesh_of(AxisType.Auto))
+    compiled = jax.jit(gradient).lower(*arguments).compile()
+    assert "all-gather" not in compiled.as_text()
+    assert_close(compiled(*arguments), jax.jit(gradient)(params, xs))
 
 
 def test_shard_map_gets_the_kernel_and_other_sharding_gets_xla(monkeypatch):

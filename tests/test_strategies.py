@@ -33,11 +33,16 @@ def as_if_on_an_accelerator(on_cpu, *others):
     return Target(False, *others)
 
 
+def as_if_sharded(on_cpu, sharded, *others):
+    return Target(on_cpu, True, *others)
+
+
 # At these sizes the default is one tile, and joined products.
 CHOICES = {
     "default": {},
     "short_tiles": {"tile_size": always(2)},
     "divided_products": {"joins_products": always(False)},
+    "sharded": {"tile_size": always(3), "Target": as_if_sharded},
     # Of seven steps, a tile has two bursts and a step that is left over, and the next one burst.
     "accelerator": {"tile_size": always(5), "_BURST": 2, "Target": as_if_on_an_accelerator},
 }

@@ -6,6 +6,7 @@ Nothing is run or autotuned, so a device may get other kernels for the products.
 import argparse
 import concurrent.futures
 import functools
+import multiprocessing
 import os
 from typing import NamedTuple
 
@@ -17,8 +18,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jaxrnn as rnn
 from benchmarks.gpu import layers
 from benchmarks.gpu.launches import Loops, in_loops
+from benchmarks.gpu.rows import print_row
 from benchmarks.runners import with_flax
-from benchmarks.timing import print_table
 
 NUM_STEPS, BATCH, NUM_DEVICES = 100, 32, 4
 H100 = """
@@ -79,13 +80,8 @@ def ours(name: str, case: Case):
 def flax(name: str, case: Case):
     if case.reset:
         return None
-    sizes = name.removeprefix("Flax "), layers.WIDTH
-    module = with_flax.layer(*sizes, case.dtype)
-
-    def init(key, xs):  # its orthogonal matrices need float32
-        return jax.tree.map(lambda p: p.astype(case.dtype), with_flax.layer(*sizes).init(key, xs))
-
-    return init, lambda p, xs, lengths, reset: module.apply(p, xs, seq_lengths=lengths)
+    module = with_flax.layer(name.removeprefix("Flax "), layers.WIDTH, case.dtype)
+    return module.init, lambda p, xs, lengths, reset: module.apply(p, xs, seq_lengths=lengths)
 
 
 def compiled(devices, name: str, case: Case) -> tuple[Loops, int] | None:
@@ -113,37 +109,39 @@ def compiled(devices, name: str, case: Case) -> tuple[Loops, int] | None:
     return in_loops(program.as_text()), program.memory_analysis().temp_size_in_bytes
 
 
+def in_every_case(name: str) -> list[tuple[Loops, int] | None]:
+    jax.config.update("jax_platforms", "cpu")  # the CUDA plugin compiles, and opens no device
+    topology = {"target_config": H100, "topology": f"1x1x{NUM_DEVICES}"}
+    devices = topologies.get_topology_desc(platform="cuda", **topology).devices
+    return [compiled(devices, name, case) for case in CASES.values()]
+
+
 def main() -> None:
-    names = [*layers.MODELS, "Flax LSTM", "Flax GRU"]
+    names = ["Flax LSTM", "Flax GRU", *layers.MODELS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.compiling", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=names, default=names, metavar="NAME")
     names = parser.parse_args().models
 
-    jax.config.update("jax_platforms", "cpu")  # the CUDA plugin compiles, and opens no device
-    topology = {"target_config": H100, "topology": f"1x1x{NUM_DEVICES}"}
-    devices = topologies.get_topology_desc(platform="cuda", **topology).devices
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        rows = {n: pool.map(functools.partial(compiled, devices, n), CASES.values()) for n in names}
-        found = {name: list(row) for name, row in rows.items()}
-
-    print(
-        f"jax {jax.__version__}; T, B, I, H = {NUM_STEPS}, {BATCH}, {layers.WIDTH}, {layers.WIDTH}"
-    )
-    for title, cell in {
-        "Launches in loops for each time step": lambda r: f"{r[0].launches / NUM_STEPS:.3g}",
-        "Temporary megabytes on a device": lambda r: f"{r[1] / 1e6:.1f}",
-    }.items():
-        table = [[name, *(cell(r) if r else "" for r in row)] for name, row in found.items()]
-        print_table(title, ["Model", *CASES], table)
-    waits = [
-        f"{name}; {case}: {', '.join(result[0].waits)}"
-        for name, row in found.items()
-        for case, result in zip(CASES, row, strict=True)
-        if result and result[0].waits and name in layers.MODELS
-    ]
-    if waits:
-        raise SystemExit("\n".join(["These loops wait for the host or for other devices:", *waits]))
-    print("\nNo loop of jaxrnn's waits for the host, or holds a collective.")
+    shape = f"{NUM_STEPS}, {BATCH}, {layers.WIDTH}, {layers.WIDTH}"
+    print(f"jax {jax.__version__}; T, B, I, H = {shape}.\n")
+    print("Launches in loops for each time step, and temporary megabytes on a device.\n")
+    print_row(["Model", *CASES])
+    print_row(["---"] * (1 + len(CASES)))
+    waits = []
+    # A process for each model gives XLA's memory back.
+    with concurrent.futures.ProcessPoolExecutor(
+        min(os.cpu_count(), 8), multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        for name, row in zip(names, pool.map(in_every_case, names), strict=True):
+            cells = (f"{r[0].launches / NUM_STEPS:.3g}, {r[1] / 1e6:.1f}" if r else "" for r in row)
+            print_row([name, *cells])
+            waits += [
+                f"- {name}; {case.lower()}: {', '.join(result[0].waits)}"
+                for case, result in zip(CASES, row, strict=True)
+                if result and result[0].waits
+            ]
+    print("\nLoops that wait for the host or for other devices:\n")
+    print("\n".join(waits) or "None.")
 
 
 if __name__ == "__main__":

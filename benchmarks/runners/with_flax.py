@@ -22,7 +22,9 @@ def cell_params(kind: str, p: dict) -> dict:
 
 def layer(kind: str, hidden: int, dtype: str = "float32") -> nn.RNN:
     cell = nn.OptimizedLSTMCell if kind == "LSTM" else nn.GRUCell
-    return nn.RNN(cell(hidden, param_dtype=dtype), time_major=True, keep_order=True)
+    # Flax traces its initialisers at every call, and the default one needs float32.
+    options = {"param_dtype": dtype, "recurrent_kernel_init": nn.initializers.lecun_normal()}
+    return nn.RNN(cell(hidden, **options), time_major=True, keep_order=True)
 
 
 def build(workload: Workload) -> Runner:

@@ -4,9 +4,10 @@ import itertools
 import math
 
 from jax import lax
+from jax.extend.core import Primitive
 
 from jaxrnn._loop.backend import Target
-from jaxrnn._loop.custom_rules import equations_in
+from jaxrnn._loop.custom_rules import equations_in, may_bend_cotangents
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.program import Slot, bytes_computed, bytes_of
 from jaxrnn._loop.sites import Site, Term
@@ -15,7 +16,9 @@ from jaxrnn._loop.tiles import even_size, skips_padding
 _CORE_CACHE_BYTES = 2**19  # a modest level 2 cache
 _CPU_TILE_BYTES = 2**22  # the products of a tile stay in the shared cache
 _DEVICE_TILE_BYTES = 2**28  # only a bound on memory: fewer, larger products are better
-_BURST = 4  # steps: each one more saves fewer launches, and costs as much to compile
+_DEVICE_TILES = 10  # so that a tile's buffers are small beside the tape
+_DEVICE_TILE_STEPS = 10  # a tile has about 15 launches of its own
+_BURST = 5  # steps: each one more saves fewer launches, and costs as much to compile
 _LONG_STEP = 100  # operations; an LSTM with lengths has 40
 _EFFICIENT_ROWS = 64  # from here on, arithmetic outweighs reading the weights
 _TILE_ROWS = 256  # fewer make a tile's products inefficient
@@ -25,6 +28,8 @@ _THREADED_PRODUCT = 2**22  # XLA's CPU kernels use one core for anything smaller
 
 def tile_size(loop: Loop, target: Target) -> int:
     """How many steps share one input product and one product for the weights' gradients."""
+    if target.sharded and lax.conv_general_dilated_p in _primitives(loop):
+        return 1  # `vmap` merges time with its batch, which XLA would first gather on every device
     num_steps = loop.settings.num_steps
     # A tile holds the sites' results, their operands, and all that leads from the tape to those.
     operands = [term.operand for site in loop.sites for term in site.terms]
@@ -32,6 +37,9 @@ def tile_size(loop: Loop, target: Target) -> int:
     step_bytes = bytes_of(site.result for site in loop.sites)
     step_bytes += bytes_computed(loop.program.ops, operands, known)
     step_bytes = max(step_bytes, bytes_of(set(operands)))
+    if defers_weights(loop, target):  # which runs whole steps side by side
+        step_bytes += bytes_computed(loop.program.ops, loop.program.outputs, known)
+        step_bytes += bytes_of(loop.program.state)
     weight_bytes = bytes_of(term.weight for site in loop.sites for term in site.terms)
     # Each tile passes over the weights' gradients, which must be a small part of its work.
     budget = max(_CPU_TILE_BYTES if target.lone_cpu else _DEVICE_TILE_BYTES, 2 * weight_bytes)
@@ -40,7 +48,27 @@ def tile_size(loop: Loop, target: Target) -> int:
         # Padding is skipped in whole tiles, so there should be about ten.
         rows = max(_rows(term) for site in loop.sites for term in site.terms)
         longest = min(longest, max(num_steps // 10, -(-_TILE_ROWS // max(rows, 1))))
+    if not (target.on_cpu or loop.chunk_size):
+        longest = min(longest, max(num_steps // _DEVICE_TILES, _DEVICE_TILE_STEPS))
     return even_size(longest, num_steps)
+
+
+def recomputed_sites(loop: Loop, target: Target) -> list[Site]:
+    """The sites that the backward pass computes again for each tile, so that XLA drops their tape.
+
+    Those that need no state cost an accelerator one launch a tile, and are half of a GRU's tape.
+    """
+    return [site for site in loop.sites if not (target.on_cpu or site.recurrent_terms)]
+
+
+def defers_weights(loop: Loop, target: Target) -> bool:
+    """Whether weights outside the sites get their cotangents after each tile, and not at each step.
+
+    It costs a second look at every step. But their sum over rows is a sum over shards, for which
+    every device would wait at every step. A user's transpose must see each step alone.
+    """
+    ops = loop.program.ops
+    return target.sharded and not any(op.eqn and may_bend_cotangents(op.eqn, op.run) for op in ops)
 
 
 def burst_size(loop: Loop, target: Target, num_steps: int) -> int:
@@ -54,10 +82,10 @@ def burst_size(loop: Loop, target: Target, num_steps: int) -> int:
         return 1
     if unroll := loop.settings.options.unroll:
         return min(unroll, num_steps)
-    used = [eqn.primitive for op in loop.program.ops if op.eqn for eqn in equations_in(op.eqn)]
+    used = _primitives(loop)
     if len(used) > _LONG_STEP or lax.reduce_sum_p in used:
         return 1
-    return even_size(min(_BURST, num_steps), num_steps)
+    return num_steps if num_steps < 1.5 * _BURST else even_size(_BURST, num_steps)
 
 
 def joins_products(site: Site, target: Target) -> bool:
@@ -113,6 +141,10 @@ def block_edges(loop: Loop, target: Target, slot: Slot) -> list[int]:
             elif op.primitive is lax.slice_p:
                 edges.update((params["start_indices"][-1], params["limit_indices"][-1]))
     return sorted(edges)
+
+
+def _primitives(loop: Loop) -> list[Primitive]:
+    return [eqn.primitive for op in loop.program.ops if op.eqn for eqn in equations_in(op.eqn)]
 
 
 def _product_settings(term: Term) -> tuple[object, ...]:
