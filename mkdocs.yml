@@ -67,6 +67,7 @@ nav:
       - generating.md
       - analysis.md
       - saving.md
+      - accelerators.md
       - distributed.md
       - performance.md
       - gradients.md

@@ -68,7 +68,8 @@ def time_loop(
             one feature axis, or none if it holds integers or booleans.
         checkpoint_every: keep only every so many states for the gradient, and compute the rest
             again. It costs one more forward pass, and need not divide T.
-        unroll: steps per iteration of the compiled loop. It seldom helps on a CPU.
+        unroll: steps per iteration of the compiled loop. None is about 5 on an accelerator, and 1
+            on a CPU, where more seldom helps.
         backend: "kernel" is machine code for a CPU, generated from `step`; if it cannot take the
             step, the error says why. "xla" takes every step. None picks the faster. They differ
             only in rounding.

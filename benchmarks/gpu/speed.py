@@ -32,10 +32,10 @@ def rows_of(workload: Workload) -> list[list[str]]:
     for mode in "train", "infer":
         times = race({name: getattr(r, mode) for name, r in runners.items()}, SECONDS, MIN_ROUNDS)
         cells = [
-            f"{times[name]:.3g} ({times[name] / times['jaxrnn']:.2f})" if name in times else peer
+            f"{times[name]:.4g} ({times[name] / times['jaxrnn']:.2f})" if name in times else peer
             for name, peer in peers.items()
         ]
-        rows.append([mode, f"{times['jaxrnn']:.3g}", *(cell or "" for cell in cells)])
+        rows.append([mode, f"{times['jaxrnn']:.4g}", *(cell or "" for cell in cells)])
     return rows
 
 
