@@ -57,9 +57,8 @@ def bigram_bits(train, held_out, size):
 def bits(params, model, state, ids, key=None):
     """The mean bits for each of `ids[1:]` given those before it, and the state afterwards."""
     state, logits = rnn.apply(model, params, ids[:-1], state=state, key=key)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, ids[1:]).mean() / np.log(
-        2
-    ), state
+    nats = optax.softmax_cross_entropy_with_integer_labels(logits, ids[1:]).mean()
+    return nats / np.log(2), state
 
 
 def train(model, params, ids, num_updates):
