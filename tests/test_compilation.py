@@ -111,8 +111,23 @@ def test_an_accelerator_stores_several_steps_at_once(platform, layer_norm, unrol
     assert set(map(int, stored)) - {len(xs)} == expected
 
 
-def test_an_accelerator_keeps_no_input_product_for_the_backward_pass(monkeypatch):
+@pytest.fixture
+def as_if_on_an_accelerator(monkeypatch):
     monkeypatch.setattr(lowering, "Target", lambda on_cpu, *others: Target(False, *others))
+
+
+@pytest.mark.usefixtures("as_if_on_an_accelerator")
+@pytest.mark.parametrize("checkpoint_every", [None, 10])
+def test_an_accelerator_knows_every_trip_count(checkpoint_every):
+    model, xs = rnn.Elman(4), normal(40, 32, 4)
+    options = {"checkpoint_every": checkpoint_every, "backend": "xla"}
+    gradient = jax.grad(lambda p, n: rnn.apply(model, p, xs, lengths=n, **options)[1].sum())
+    text = jax.jit(gradient).lower(random_params(model, xs), np.arange(32)).compile().as_text()
+    assert text.count('"known_trip_count"') == text.count(" while(") > 0
+
+
+@pytest.mark.usefixtures("as_if_on_an_accelerator")
+def test_an_accelerator_keeps_no_input_product_for_the_backward_pass():
     model, xs = rnn.GRU(16), normal(400, 8, 16)
     gradient = jax.jit(jax.grad(lambda p: (rnn.apply(model, p, xs, backend="xla")[1] ** 2).sum()))
     memory = gradient.lower(random_params(model, xs)).compile().memory_analysis()
