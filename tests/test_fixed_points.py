@@ -25,6 +25,7 @@ def test_tanh_of_twice_the_state():
     assert (found.speeds <= 1e-5).all() and order[1] == 2
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_all_27_points_of_three_such_units_and_their_picture():
     starts = np.array(list(itertools.product([-0.8, 0.1, 0.2, 1.5], repeat=3))).reshape(8, 8, 3)
     found = analysis.fixed_points(*doubling(3), starts, [0.0])

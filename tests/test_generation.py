@@ -185,10 +185,12 @@ def test_under_vmap_and_with_any_batch_axes(name):
 
 @pytest.mark.slow
 def test_a_sharded_batch():
+    small_params = params_of(SMALL)  # under `jit`, its cache would keep tracers
+
     def scores(params, ids, lengths, _):
         given = {"lengths": lengths, "end_token": END}
         greedy = rnn.generate(MODEL, params, ids, 4, **given)
-        drawn = rnn.generate(SMALL, params_of(SMALL), ids, 4, key=KEY, top_p=1e-6, **given)
+        drawn = rnn.generate(SMALL, small_params, ids, 4, key=KEY, top_p=1e-6, **given)
         beams = rnn.beam_search(MODEL, params, ids, 4, beam_size=2, **given)
         return total((greedy.log_probs, drawn.log_probs, beams.scores.clip(-99)))
 

@@ -14,7 +14,7 @@ def flatten_rows(tree: PyTree, num_axes: int) -> Array:
     """Its floats side by side, after the first `num_axes`. A complex number is two of them."""
     parts = []
     for leaf in filter(is_inexact, jax.tree.leaves(tree)):
-        flat = leaf.reshape(*leaf.shape[:num_axes], math.prod(leaf.shape[num_axes:]))
+        flat = jnp.asarray(leaf).reshape(*leaf.shape[:num_axes], math.prod(leaf.shape[num_axes:]))
         parts += [flat.real, flat.imag] if jnp.iscomplexobj(flat) else [flat]
     if not parts:
         raise ValueError(f"there is nothing to differentiate: {describe(tree)} holds no floats")
