@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxrnn as rnn
+from jaxrnn._loop.backend import Target
 from jaxrnn.storage._names import LAYERS
 
 KEY = jax.random.key(0)
@@ -255,3 +256,8 @@ TRANSFORMS = {
     "grad(grad(scan))": lambda f: _grad(_grad(_in_scan(f))),
     "export(grad)": lambda f: exported(_grad(f)),
 }
+
+
+def as_if_on_an_accelerator(on_cpu, *others):
+    """In the place of `lowering.Target`, it gives the CPU an accelerator's strategies."""
+    return Target(False, *others)

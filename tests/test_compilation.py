@@ -16,6 +16,7 @@ from support import (
     MEMORIES,
     MODELS,
     WIDTH,
+    as_if_on_an_accelerator,
     assert_close,
     each,
     normal,
@@ -26,7 +27,6 @@ from support import (
 
 import jaxrnn as rnn
 from jaxrnn._loop import lowering
-from jaxrnn._loop.backend import Target
 
 
 def shaped(*shape):
@@ -112,11 +112,11 @@ def test_an_accelerator_stores_several_steps_at_once(platform, layer_norm, unrol
 
 
 @pytest.fixture
-def as_if_on_an_accelerator(monkeypatch):
-    monkeypatch.setattr(lowering, "Target", lambda on_cpu, *others: Target(False, *others))
+def accelerator(monkeypatch):
+    monkeypatch.setattr(lowering, "Target", as_if_on_an_accelerator)
 
 
-@pytest.mark.usefixtures("as_if_on_an_accelerator")
+@pytest.mark.usefixtures("accelerator")
 @pytest.mark.parametrize("checkpoint_every", [None, 10])
 def test_an_accelerator_knows_every_trip_count(checkpoint_every):
     model, xs = rnn.Elman(4), normal(40, 32, 4)
@@ -126,7 +126,7 @@ def test_an_accelerator_knows_every_trip_count(checkpoint_every):
     assert text.count('"known_trip_count"') == text.count(" while(") > 0
 
 
-@pytest.mark.usefixtures("as_if_on_an_accelerator")
+@pytest.mark.usefixtures("accelerator")
 def test_an_accelerator_keeps_no_input_product_for_the_backward_pass():
     model, xs = rnn.GRU(16), normal(400, 8, 16)
     gradient = jax.jit(jax.grad(lambda p: (rnn.apply(model, p, xs, backend="xla")[1] ** 2).sum()))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from steps import STEPS, comparable
-from support import TRANSFORMS, assert_close, each, normal, with_gradient
+from support import TRANSFORMS, as_if_on_an_accelerator, assert_close, each, normal, with_gradient
 
 import jaxrnn as rnn
 from jaxrnn._loop import lowering
@@ -27,10 +27,6 @@ def in_blocks(p, h, x):
 
 def always(value):
     return lambda *_, **__: value
-
-
-def as_if_on_an_accelerator(on_cpu, *others):
-    return Target(False, *others)
 
 
 def as_if_sharded(on_cpu, sharded, *others):

@@ -15,7 +15,7 @@ from jaxrnn._loop.tiles import even_size, skips_padding
 
 _CORE_CACHE_BYTES = 2**19  # a modest level 2 cache
 _CPU_TILE_BYTES = 2**22  # the products of a tile stay in the shared cache
-_DEVICE_TILE_BYTES = 2**28  # only a bound on memory: fewer, larger products are better
+_DEVICE_TILE_BYTES = 2**28  # only a bound on memory, for very long or wide sequences
 _DEVICE_TILES = 10  # so that a tile's buffers are small beside the tape
 _DEVICE_TILE_STEPS = 10  # a tile has about 15 launches of its own
 _BURST = 5  # steps: each one more saves fewer launches, and costs as much to compile
