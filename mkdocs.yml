@@ -55,7 +55,8 @@ nav:
       - Learn online: recipes/online.md
       - A recurrent policy: recipes/policy.md
       - A new cell, as an ensemble: recipes/ensemble.md
-      - bfloat16, resuming, serving: recipes/serve.md
+      - bfloat16, and resuming: recipes/bfloat16.md
+      - Serve a model: recipes/serve.md
       - Inside Flax and Equinox: recipes/flax-and-equinox.md
       - Longer examples: examples.md
   - Guides:
@@ -68,6 +69,7 @@ nav:
       - generating.md
       - analysis.md
       - saving.md
+      - inference.md
       - accelerators.md
       - distributed.md
       - compiling.md

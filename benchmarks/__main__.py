@@ -9,6 +9,7 @@ import jax
 
 from benchmarks import (
     backends,
+    inference,
     language,
     linear,
     memories,
@@ -24,13 +25,14 @@ from benchmarks.workloads import SUITES
 
 PARTS = (
     *("jobs", "start", "peers", "cells", "research", "backends", "linear", "matrix", "language"),
-    *("memory", "compile", "scaling", "padding", "step"),
+    *("memory", "compile", "scaling", "padding", "step", *inference.PARTS),
 )
+DEFAULT = "jobs", "peers", *inference.PARTS
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "all"], default=["jobs", "peers"])
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "all"], default=DEFAULT)
     parser.add_argument("--suite", choices=SUITES, default="standard", help="which shapes to use")
     parser.add_argument(
         "--only", default="", help="only workloads and research cells with this in their name"
@@ -74,11 +76,15 @@ def main() -> None:
         "compile": resources.report_compile_time,
         "scaling": lambda: resources.report_scaling(args.seconds),
         "padding": lambda: resources.report_padding(args.seconds),
+        "compiled": lambda: inference.report_float32(workloads, args.seconds),
+        "int8": lambda: inference.report_int8(args.suite, args.seconds),
+        "latency": lambda: inference.report_latency(args.suite, args.seconds),
+        "c": lambda: inference.report_c(args.suite, args.seconds),
         "step": lambda: resources.report_step(args.seconds),
     }
     with jax.default_matmul_precision("highest"):
         for part in parts:
-            if part != "backends" or jax.default_backend() == "cpu":
+            if part not in ("backends", *inference.PARTS) or jax.default_backend() == "cpu":
                 reports[part]()
 
 

@@ -21,9 +21,11 @@ from jaxrnn._model.functions import apply, init, initial_state, last_output, out
 from jaxrnn.batching import batches
 from jaxrnn.cells import basicLSTMCell, gruCell, gruCellBp, gruCellFused, gruCellFusedBp
 from jaxrnn.graph.model import Graph
+from jaxrnn.layers.affine import Affine
 from jaxrnn.layers.conv_lstm import ConvLSTM
 from jaxrnn.layers.convolution import Conv1D
 from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm, RMSNorm
+from jaxrnn.layers.masking import Masking, SkipMasked
 from jaxrnn.layers.memories import MLSTM, GatedDeltaNet, Mamba2
 from jaxrnn.layers.parallel import LRU, RGLRU, MinGRU, MinLSTM
 from jaxrnn.layers.pooling import Pool, Pool1D, Repeat
@@ -43,10 +45,11 @@ from jaxrnn.stack import Bidirectional, Residual, Reverse, Stack, multiRNNCell
 from jaxrnn.casting import cast
 from jaxrnn.forecasting import rollout
 from jaxrnn.generation import Beams, Generated, beam_search, generate
-from jaxrnn.storage import load, save
+from jaxrnn.storage import load, load_metadata, save
 
 if TYPE_CHECKING:
     from jaxrnn import analysis, interop, online, summaries, testing
+    from jaxrnn.compiled import Compiled, compile
     from jaxrnn.freezing import freeze
     from jaxrnn.summaries.measure import summary
 else:
@@ -54,7 +57,8 @@ else:
     def __getattr__(name: str) -> Any:
         if name in ("analysis", "interop", "online", "summaries", "testing"):
             return importlib.import_module(f"jaxrnn.{name}")
-        if module := {"freeze": "freezing", "summary": "summaries.measure"}.get(name):
+        modules = {"freeze": "freezing", "summary": "summaries.measure"}
+        if module := (modules | dict.fromkeys(("compile", "Compiled"), "compiled")).get(name):
             return getattr(importlib.import_module(f"jaxrnn.{module}"), name)
         raise AttributeError(f"module 'jaxrnn' has no attribute {name!r}")
 
@@ -71,9 +75,11 @@ __all__ = [
     "MLSTM",
     "RGLRU",
     "SLSTM",
+    "Affine",
     "Beams",
     "Bidirectional",
     "Cell",
+    "Compiled",
     "Container",
     "Context",
     "Conv1D",
@@ -91,6 +97,7 @@ __all__ = [
     "LayerNorm",
     "LinearCell",
     "Mamba2",
+    "Masking",
     "MinGRU",
     "MinLSTM",
     "Node",
@@ -102,6 +109,7 @@ __all__ = [
     "Residual",
     "Reverse",
     "SLSTMState",
+    "SkipMasked",
     "Stack",
     "Sublayer",
     "Tied",
@@ -116,6 +124,7 @@ __all__ = [
     "batches",
     "beam_search",
     "cast",
+    "compile",
     "freeze",
     "generate",
     "graph",
@@ -131,6 +140,7 @@ __all__ = [
     "last_output",
     "linear_scan",
     "load",
+    "load_metadata",
     "matrix_scan",
     "multiRNNCell",
     "online",

@@ -45,7 +45,7 @@ def rollout(
     state: PyTree = None,
     constants: PyTree = None,
     key: Array | None = None,
-    time_major: bool = True,
+    time_major: bool | None = None,
     checkpoint_every: int | None = None,
     unroll: int | None = None,
     backend: BackendName = None,

@@ -77,7 +77,7 @@ def generate(
     mask: ArrayLike | None = None,
     state: PyTree = None,
     constants: PyTree = None,
-    time_major: bool = True,
+    time_major: bool | None = None,
 ) -> Generated:
     """Reads a prompt, and then draws tokens one by one, until every row has ended.
 
@@ -220,7 +220,7 @@ def beam_search(
     mask: ArrayLike | None = None,
     state: PyTree = None,
     constants: PyTree = None,
-    time_major: bool = True,
+    time_major: bool | None = None,
 ) -> Beams:
     """Reads a prompt, and then searches for its most likely continuations.
 
@@ -419,7 +419,7 @@ def _checked(
     prompt: Any,
     num_steps: int,
     end_token: Any,
-    time_major: bool,
+    time_major: bool | None,
     **given: Any,
 ) -> tuple[Layout, Call]:
     check_count(end_token, "end_token", minimum=0, optional=True)

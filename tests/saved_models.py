@@ -1,4 +1,4 @@
-"""The models of the files in `data/format_1`, which every later release must load.
+"""The models of the files in `data/format_1` and `format_2`, which every later release must load.
 
 Those files are never written again. A new cell gets an entry by itself, and any other layer needs
 one here. `make pins` writes the files that are missing, with the outputs that go with them.
@@ -16,6 +16,7 @@ import jaxrnn as rnn
 from jaxrnn import graph
 
 FOLDER = pathlib.Path(__file__).parent / "data" / "format_1"
+BUNDLE_FOLDER = FOLDER.with_name("format_2")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,9 +127,35 @@ SAVED = {
         ),
         FLOATS,
     ),
+    "masking": (
+        rnn.Stack([rnn.Masking(0), rnn.SkipMasked(rnn.LSTM(2)), rnn.Affine()]),
+        FLOATS * (IDS[..., None] > 0),
+    ),
     "wrapper": (rnn.Wrapper(rnn.Elman(2)), FLOATS),
 }
 SAVED |= {name: (kind(2), FLOATS) for name, kind in cells_missing_from(SAVED).items()}
+
+
+def counting(*shape):
+    return np.arange(np.prod(shape), dtype=np.float32).reshape(shape) / 8
+
+
+# Format 2 adds no layer, so its files are compared with these models, params and metadata.
+DENSE = {"w": counting(3, 2), "b": counting(2)}
+BUNDLES = {
+    "models": (
+        {"head": rnn.Dense(2), "parts": {"own": graph.Function(cube), "a/b": rnn.Dense(2)}},
+        {
+            "head": DENSE,
+            "parts": {"own": {}, "a/b": DENSE, "ids": IDS.astype(np.int32)},
+            "crf": {"transitions": counting(3, 3)},
+        },
+        {"words": ["the", "名", "\udc80"], "scaler": {"mean": 0.1, "n": 2**70}, "on": [True, None]},
+    ),
+    "beside_a_container": (rnn.Stack([rnn.Dense(2)]), {"0": DENSE, "h0": counting(2)}, None),
+    "beside_a_layer": (rnn.Dense(2), DENSE | {"scaler": {"mean": counting(3)}}, None),
+    "only_metadata": (rnn.Dense(2), DENSE, "a note"),
+}
 
 
 def outputs(model, params, xs):
@@ -147,3 +174,6 @@ if __name__ == "__main__":
             rnn.save(path, model, params)
             values = np.concatenate([y.ravel() for y in outputs(model, params, xs)])
             np.savetxt(path.with_suffix(".txt"), values[None], "%.7g")
+    for name, (model, params, metadata) in BUNDLES.items():
+        if not (path := BUNDLE_FOLDER / f"{name}.safetensors").exists():
+            rnn.save(path, model, params, metadata=metadata)

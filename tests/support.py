@@ -17,7 +17,7 @@ WIDTH = 3  # of every model's input
 def cells_missing_from(cases):
     """The public cells that no case names. Each takes its size as its first argument."""
     kinds = {name: kind for name, kind in LAYERS.items() if issubclass(kind, rnn.Cell)}
-    del kinds["Pool"]  # which has no size
+    del kinds["Pool"], kinds["SkipMasked"]  # which have no size
     return {name.lower(): kind for name, kind in kinds.items() if f"{name}(" not in repr(cases)}
 
 

@@ -40,6 +40,10 @@ CASES = {name: (model, XS) for name, model in MODELS.items() if name not in REPE
     "strided": (rnn.Conv1D(2, 2, stride=2, padding="same"), XS),
     "tied": (rnn.Tied(rnn.Embedding(WIDTH, 2), rnn.WeightDrop(rnn.GRU(2), 0.5)), IDS[..., 0]),
     "pooled": (rnn.Stack([rnn.Pool1D("max", 2, stride=1), rnn.Repeat(rnn.Pool("mean"), 2)]), XS),
+    "masking": (
+        rnn.Stack([rnn.Masking(), rnn.SkipMasked(rnn.LSTM(2)), rnn.Affine()]),
+        XS * (normal(6, 3, 1, seed=1) > -0.5),
+    ),
     "embedding": (rnn.Wrapper(rnn.Embedding(WIDTH, 2)), IDS[..., 0]),
 }
 

@@ -65,10 +65,8 @@ def _run(eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
     if all(t.size < _MAX_SIZE for t in types) and all(map(is_threefry, keys)):
         if name in _CALLS:
             return _evaluate(eqn.params[_CALLS[name]], inputs)
-        rule = (_RULES_FOR_KEYS if keys else _RULES).get(name)
-        params = {k: value for k, value in eqn.params.items() if value is not None}
-        params = {k: value for k, value in params.items() if k not in _IRRELEVANT}
-        if rule and _accepts(rule, inputs, params):
+        rule, params = (_RULES_FOR_KEYS if keys else RULES).get(name), relevant(eqn.params)
+        if rule and accepts(rule, inputs, params):
             found = rule(*inputs, **params)
     if found is None:
         with eqn.ctx.manager:
@@ -78,7 +76,12 @@ def _run(eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
     return list(map(_on_host, results, types[len(inputs) :]))
 
 
-def _accepts(rule: Callable[..., Any], inputs: list[Any], params: dict[str, Any]) -> bool:
+def relevant(params: dict[str, Any]) -> dict[str, Any]:
+    """The params of an equation that its rule is given."""
+    return {k: value for k, value in params.items() if value is not None and k not in _IRRELEVANT}
+
+
+def accepts(rule: Callable[..., Any], inputs: list[Any], params: dict[str, Any]) -> bool:
     """A newer JAX may add a param that changes what a primitive means."""
     try:
         inspect.signature(rule).bind(*inputs, **params)
@@ -198,7 +201,7 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "unstack": lambda x, *, axis: list(np.moveaxis(x, axis, 0)),
     "split": lambda x, *, sizes, axis: np.split(x, np.cumsum(sizes[:-1], dtype=int), axis),
 }
-_RULES: dict[str, Callable[..., Any]] = _MOVES | {
+RULES: dict[str, Callable[..., Any]] = _MOVES | {
     **{
         name: _for_numbers("f", getattr(np, name))
         for name in ("exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "nextafter")

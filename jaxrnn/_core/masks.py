@@ -98,6 +98,8 @@ def at_steps(xs: Array, steps: Array) -> Array:
     """Gathers `steps [n, *batch]` from each row of `xs`. A step out of range is clamped."""
     if not xs.size:
         return jnp.zeros_like(xs, shape=(steps.shape[0], *xs.shape[1:]))
+    if missing := 1 - jax.core.min_dim(xs.shape[0], 1):  # a symbolic count of steps may be zero
+        xs = jnp.pad(xs, [(0, missing), *[(0, 0)] * (xs.ndim - 1)])
     steps = _against(steps.clip(0, xs.shape[0] - 1), xs)
     return jnp.take_along_axis(xs, steps, axis=0, mode="promise_in_bounds")
 
@@ -115,7 +117,7 @@ def at_last_real_step(ys: PyTree, mask: Array | None, reverse: bool = False) -> 
 
 
 def flip_time(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x[::-1], tree)
+    return jax.tree.map(lambda x: lax.rev(x, (0,)), tree)
 
 
 def as_sequence(step: PyTree) -> PyTree:

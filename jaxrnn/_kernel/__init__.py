@@ -23,6 +23,7 @@ Generating code:
     elementwise    all the element-wise operations on vectors
     loop_nests     choosing a map's vector axis and the order of its loops
     maps           the fused loops that run at one position
+    int8           quantizing a matmul's operands, and the dot products of bytes
     gemm           matrix multiplication, and packing the weights for it
     memory         which buffer holds each value
     thread_groups  sharing the work on the same rows among several threads
@@ -34,6 +35,13 @@ Running it:
     sizing         how many threads a call gets, and when XLA would be faster
     ffi            calling generated code from XLA, on XLA's thread pool
     calls          converting JAX's arrays to and from the kernel's layout
+
+Running it without XLA, for `jaxrnn.compiled`:
+
+    weights        arrays that are known while compiling, which are packed or quantized once
+    direct         calling a kernel on NumPy's arrays, on threads of its own
+    streams        a loop over one row's steps, with no tiles or threads, for the least latency
+    targets        describing another machine, and writing an object file
 
 The terms that these files share:
 

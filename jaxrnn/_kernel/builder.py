@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 FLOAT, DOUBLE, POINTER, VOID = "float", "double", "ptr", "void"
-INDEX, INT, BYTE, BOOL = "i64", "i32", "i8", "i1"
-BYTES = {FLOAT: 4, DOUBLE: 8, POINTER: 8, INDEX: 8, INT: 4, BYTE: 1}
+INDEX, INT, SHORT, BYTE, BOOL = "i64", "i32", "i16", "i8", "i1"
+BYTES = {FLOAT: 4, DOUBLE: 8, POINTER: 8, INDEX: 8, INT: 4, SHORT: 2, BYTE: 1}
 _SUFFIXES = {FLOAT: "f32", DOUBLE: "f64", POINTER: "p0"}
 _INTEGER_OPS = {"add": "add", "sub": "sub", "mul": "mul", "div": "sdiv", "rem": "srem"}
 
@@ -134,6 +134,11 @@ class Value:
     def cast(self, op: str, kind: str) -> "Value":
         return self.builder.emit(kind, self.lanes, f"{op} {self} to {_type(kind, self.lanes)}")
 
+    def viewed_as(self, kind: str) -> "Value":
+        """The same bits, as a vector of another kind."""
+        lanes = self.lanes * BYTES[self.kind] // BYTES[kind]
+        return self.builder.emit(kind, lanes, f"bitcast {self} to {_type(kind, lanes)}")
+
     def intrinsic(self, name: str, *others: Any) -> "Value":
         return self.builder.call(
             f"llvm.{name}.{self.suffix}", self, *map(self.like, others), like=self
@@ -190,6 +195,27 @@ class Pointer:
             name, mask = self._masked("scatter" if self.address.lanes else "store", value, mask)
             builder.call(name, value, self, self._alignment, mask)
 
+    def load_first(self, count: int, lanes: int) -> Value:
+        """`load` of only the first `count` lanes. The others are zero."""
+        builder = self.address.builder
+        if self.address.lanes or not (pieces := _pieces(count)):
+            return self.load(lanes, builder.first_lanes(count, lanes))
+        whole = builder.constant(0, self.kind, lanes)
+        for start, size in pieces:
+            piece = (self + start).load(size)
+            wide = piece.shuffle(piece, [lane % size for lane in range(lanes)])
+            own = range(start, start + size)
+            whole = whole.shuffle(
+                wide, [lanes + i - start if i in own else i for i in range(lanes)]
+            )
+        return whole
+
+    def store_first(self, count: int, value: Value) -> None:
+        if self.address.lanes or not (pieces := _pieces(count)):
+            return self.store(value, value.builder.first_lanes(count, value.lanes))
+        for start, size in pieces:
+            (self + start).store(value.shuffle(value, range(start, start + size)))
+
     def _masked(self, name: str, value: Value, mask: Value | None) -> tuple[str, Value]:
         mask = value.builder.constant(True, BOOL, value.lanes) if mask is None else mask
         return f"llvm.masked.{name}.{value.suffix}.{self.address.suffix}", mask
@@ -199,15 +225,30 @@ class Pointer:
         zero, is_volatile = builder.constant(0, BYTE), builder.constant(False, BOOL)
         builder.call("llvm.memset.p0.i64", self, zero, size, is_volatile)
 
-    def add_atomically(self, change: int) -> Value:
+    def copy_from(self, source: "Pointer", count: int) -> None:
+        builder = self.address.builder
+        size, is_volatile = count * BYTES[self.kind], builder.constant(False, BOOL)
+        builder.call("llvm.memcpy.p0.p0.i64", self, source, size, is_volatile)
+
+    def add_atomically(self, change: Value | int) -> Value:
         """Adds to a counter that threads share, and returns its previous value."""
-        text = f"atomicrmw add {self.address}, i64 {change} acq_rel"
+        text = f"atomicrmw add {self.address}, {self.address.builder.index(change)} acq_rel"
         return self.address.builder.emit(INDEX, 0, text)
 
     def prefetch(self) -> None:
         """Prefetches a cache line. This never faults, so the address may be out of bounds."""
         builder = self.address.builder
         builder.call("llvm.prefetch.p0", self, *(builder.constant(n, INT) for n in (0, 3, 1)))
+
+
+def _pieces(count: int) -> list[tuple[int, int]]:
+    """The starts and sizes of a few whole vectors that make up `count`, or none if it takes more.
+
+    A processor passes a plain store straight on to a load, but makes it wait for a masked one.
+    """
+    sizes = [2**bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
+    starts = itertools.accumulate(sizes, initial=0)
+    return list(zip(starts, sizes, strict=False)) if len(sizes) <= 2 else []
 
 
 class Local:
@@ -233,6 +274,8 @@ class Machine:
     features: str
     lanes: int  # floats in a vector register
     registers: int
+    byte_dot: str | None = None  # its instruction for dot products of bytes: see `int8`
+    triple: str | None = None  # None for this process's own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -243,12 +286,14 @@ class Function:
     text: str
     machine: Machine
     uses: tuple["Function", ...]
+    is_generic: bool = False  # it depends on no step, so that a process needs only one copy
 
 
 class Builder:
     """Builds the LLVM IR of one function."""
 
-    def __init__(self, *parameters: str, returns: str = VOID):
+    def __init__(self, *parameters: str, returns: str = VOID, has_vectors: bool = True):
+        self.has_vectors = has_vectors  # whether the machine has instructions for them
         self.lines: list[str] = []
         self._returns, self._numbers = returns, itertools.count()
         self._preamble: list[str] = []
@@ -277,12 +322,20 @@ class Builder:
             text = f"splat ({kind} {_literal(value, kind)})" if lanes else _literal(value, kind)
         return Value(self, kind, lanes, text)
 
+    def first_lanes(self, count: int, lanes: int) -> Value:
+        return self.constant([lane < count for lane in range(lanes)], BOOL, lanes)
+
     def index(self, value: Value | int) -> Value:
         return value if isinstance(value, Value) else self.constant(value, INDEX)
 
     def string(self, text: str) -> Value:
-        name = f"@text{next(self._numbers)}"
-        self._declarations[name] = f'{name} = private constant [{len(text) + 1} x i8] c"{text}\\00"'
+        return self.data(text.encode() + b"\0")
+
+    def data(self, content: bytes) -> Value:
+        """The address of constant bytes, which are aligned to a cache line."""
+        name = f"@data_{hashlib.sha256(content).hexdigest()[:32]}"
+        array = f'[{len(content)} x i8] c"\\{content.hex(chr(92))}"'
+        self._declarations[name] = f"{name} = private constant {array}, align 64"
         return Value(self, POINTER, 0, name)
 
     def address_of(self, function: Function) -> Value:
@@ -339,14 +392,15 @@ class Builder:
         self.lines.append(instruction)
         self._start(self._fresh())
 
-    def finish(self, label: str, machine: Machine) -> Function:
+    def finish(self, label: str, machine: Machine, is_generic: bool = False) -> Function:
         parameters = ", ".join(map(str, self.arguments))
         end = "ret void" if self._returns == VOID else f"ret {self._returns} zeroinitializer"
         body = "\n".join(["entry:", *self._preamble, *self.lines, end, "}"])
         attributes = 'nounwind "min-legal-vector-width"="512"'
         rest = "\n".join([f"({parameters}) {attributes} {{", body, *self._declarations.values()])
         name = f"jaxrnn_{label}_{hashlib.sha256((repr(machine) + rest).encode()).hexdigest()[:32]}"
-        return Function(name, f"define {self._returns} @{name}{rest}\n", machine, tuple(self._uses))
+        text = f"define {self._returns} @{name}{rest}\n"
+        return Function(name, text, machine, tuple(self._uses), is_generic)
 
 
 def _type(kind: str, lanes: int) -> str:

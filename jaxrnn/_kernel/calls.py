@@ -67,7 +67,7 @@ class Kernel:
         if max(*lengths, *(buffer.size for buffer in self.memory().buffers)) >= 2**31:
             raise Unsupported("it has 2**31 rows, steps or elements in a row, or more")
         counts = math.prod(self.row_group_shape), math.prod(self.batch), num_steps
-        return sizing.choose_sizes(self.stages, self.memory(), *counts, reverse)
+        return sizing.Sizer(self.stages, self.memory())(*counts, reverse)
 
     def __call__(self, sizes: Sizes, arrays: Mapping[Any, Array]) -> dict[Any, Array]:
         """Takes the arrays for `inputs`, and returns results by `Buffer` or `WeightGradient`."""

@@ -43,13 +43,18 @@ def _safe_divisor(y: Value) -> Value:
 def _maximum(x: Value, y: Value) -> Value:
     if x.kind == BOOL:
         return x | y
-    return x.intrinsic("maximum" if x.is_float else "smax", y)
+    return _extreme("maximum", x, y) if x.is_float else x.intrinsic("smax", y)
 
 
 def _minimum(x: Value, y: Value) -> Value:
     if x.kind == BOOL:
         return x & y
-    return x.intrinsic("minimum" if x.is_float else "smin", y)
+    return _extreme("minimum", x, y) if x.is_float else x.intrinsic("smin", y)
+
+
+def _extreme(name: str, x: Value, y: Value) -> Value:
+    """Without vectors, LLVM may call `fmaximumf`, which few C libraries have."""
+    return x.intrinsic(name, y) if x.builder.has_vectors else combine(name[:3], x, y)
 
 
 def _abs(x: Value) -> Value:

@@ -225,7 +225,7 @@ def operation(op: str, *inputs: Node, attribute: Any = None) -> Node:
         return inputs[1 + inputs[0].attribute]
     if op == "select_n" and inputs[1] is inputs[2]:
         return inputs[1]
-    if op == "add_any" and (zero := constant(0, dtype)) in inputs:
+    if op in ("add", "add_any") and (zero := constant(0, dtype)) in inputs:
         return inputs[inputs[0] is zero]
     if "convert" in op and inputs[0].dtype == dtype:
         return inputs[0]

@@ -59,7 +59,7 @@ _REGISTERED: set[str] = set()
 class Job(Builder):
     """Builds the function `(buffers, job_number)` that runs a job. The sizes are in buffer -1."""
 
-    def __init__(self, *more: str, **options: str):
+    def __init__(self, *more: str, **options: Any):
         super().__init__(POINTER, INDEX, *more, **options)
         self.number = self.arguments[1]
 

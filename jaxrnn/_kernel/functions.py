@@ -117,19 +117,38 @@ def _exp_remainder(r: float) -> float:
     return math.fsum(r**n / math.factorial(n + 2) for n in range(16))
 
 
-def _split_exp(x: Value, base: float = math.e, degree: int | None = None) -> tuple[Value, Value]:
-    """Returns `2**n` and `p`, where `base**x = 2**n * (1 + p)`. The base is e or 2.
+def _estrin(x: Value, square: Value, coefficients: Sequence[float]) -> Value:
+    """`polynomial`, by pairs of terms, so that half as many operations wait for each other."""
+    start = len(coefficients) % 2
+    pairs = [_fma(x, a, b) for a, b in zip(*[iter(coefficients[start:])] * 2, strict=True)]
+    return polynomial(square, [*coefficients[:start], *pairs])
+
+
+def _nearest_power(x: Value, log2_of_base: float) -> tuple[Value, Value]:
+    """Returns the integer `n` that is nearest to `x * log2_of_base`, and `2**n`.
 
     `2**n` is 0 for the n just below the normal range, and inf for the n just above it.
     """
     form = _FORMATS[x.kind]
     # Adding this rounds to an integer n, and leaves n + bias in the low bits.
     rounder = 1.5 * 2**form.fraction_bits + form.bias
-    rounded = _fma(x, math.log2(base), rounder)
-    n = rounded - rounder
-    r = (x - n) * math.log(2) if base == 2 else _reduce(x, n, _pieces(_LN2, form.ln2_bits, 2))
-    series = polynomial(r, _fit(_exp_remainder, -0.35, 0.35, degree or form.exp_degree))
-    return (_bits(rounded) << form.fraction_bits).cast("bitcast", x.kind), _fma(series, r * r, r)
+    rounded = _fma(x, log2_of_base, rounder)
+    return rounded - rounder, (_bits(rounded) << form.fraction_bits).cast("bitcast", x.kind)
+
+
+def _exp_series(r: Value, factor: float = 1, degree: int | None = None) -> tuple[Value, Value]:
+    """Returns `r**2` and `q`, where `exp(factor * r) = 1 + factor * (r + q * r**2)`."""
+    series = _fit(_exp_remainder, -0.35, 0.35, degree or _FORMATS[r.kind].exp_degree)
+    scaled = [c * factor ** (len(series) - i) for i, c in enumerate(series)]
+    return (square := r * r), _estrin(r, square, scaled)
+
+
+def _split_exp(x: Value, base: float = math.e, degree: int | None = None) -> tuple[Value, Value]:
+    """Returns `2**n` and `p`, where `base**x = 2**n * (1 + p)`. The base is e or 2."""
+    n, scale = _nearest_power(x, math.log2(base))
+    pieces = _pieces(_LN2, _FORMATS[x.kind].ln2_bits, 2)
+    r = (x - n) * math.log(2) if base == 2 else _reduce(x, n, pieces)
+    return scale, _fma(*_exp_series(r, degree=degree), r)
 
 
 def _underflow(x: Value, base: float = math.e) -> int:
@@ -156,14 +175,21 @@ def expm1(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    scale, p = _split_exp(_abs(x + x).min(40.0))
-    e = _fma(scale, p, scale - 1)
-    return (e / (e + 2)).intrinsic("copysign", x)
+    """Each step of most cells waits for this and for `logistic`, so both have short chains."""
+    size = _abs(x).min(20.0)
+    n, scale = _nearest_power(size, 2 / math.log(2))
+    r = _fma(n, -math.log(2) / 2, size)  # where this rounds much, tanh is flat
+    half = _fma(*_exp_series(r, 2), r)  # exp(2 size) = scale * (1 + 2 half)
+    below, above = (_fma(scale + scale, half, scale + sign) for sign in (-1, 1))
+    return (below / above).intrinsic("copysign", x)
 
 
 def logistic(x: Value) -> Value:
-    scale, p = _split_exp((-x).max(-80.0).min(_underflow(x) + 1))
-    return 1 / _fma(scale, p + 1, 1.0)
+    x = x.min(80.0).max(-_underflow(x) - 1)
+    n, scale = _nearest_power(x, -1 / math.log(2))
+    r = _reduce(x, n, _pieces(-_LN2, _FORMATS[x.kind].ln2_bits, 2))
+    square, series = _exp_series(r, -1)
+    return 1 / _fma(scale, _fma(-square, series, 1 - r), 1.0)
 
 
 def _log_remainder(square: float) -> float:
@@ -282,12 +308,17 @@ def _scaled_erfc(u: float) -> float:
     return math.erfc(x) * math.exp(x * x) * (x + 0.5)
 
 
+def erfc_coefficients() -> Sequence[float]:
+    """Those of `erfc(x) * exp(x * x) * (x + 0.5)` in `(x - 2) / (x + 2)`, for x up to 10."""
+    return _fit(_scaled_erfc, -1.0, 2 / 3, 11)
+
+
 def _erfc_of_magnitude(magnitude: Value) -> Value:
     x = magnitude.min(10.0)
     # The square of the high bits is exact, so the rounding of x * x does not reach the exponential.
     high = _and_bits(x, -(2**12))
     gaussian = exp(-high * high) * exp((high - x) * (high + x))
-    return polynomial((x - 2) / (x + 2), _fit(_scaled_erfc, -1.0, 2 / 3, 11)) / (x + 0.5) * gaussian
+    return polynomial((x - 2) / (x + 2), erfc_coefficients()) / (x + 0.5) * gaussian
 
 
 def _erfc32(x: Value) -> Value:

@@ -2,6 +2,7 @@
 
 The right-hand matrix is packed into panels that are a few vectors wide. The microkernel multiplies
 a few rows by one panel: it keeps its accumulators in registers, and reads the panel sequentially.
+An integer in either matrix stands for four bytes: see `int8`.
 """
 
 import functools
@@ -9,9 +10,10 @@ import itertools
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from jaxrnn._core.arrays import Array
-from jaxrnn._kernel import ffi, machine
+from jaxrnn._kernel import ffi, int8, machine
 from jaxrnn._kernel.builder import (
     BYTES,
     INDEX,
@@ -28,6 +30,8 @@ from jaxrnn._kernel.machine import CACHE_LINE
 
 _BLOCK_BYTES = 2**17  # how much of a panel is reused for all rows; it fits in any level 2 cache
 _MAX_ROWS = 8  # in a microkernel, where each row needs a register for its address
+_CHAINS = 8  # independent sums that it takes to hide the latency of a multiply-add
+_UNROLLED = 64  # multiply-adds
 _BYTES_PER_JOB = 2**20  # packing less than this is quicker than waking a thread
 
 
@@ -56,7 +60,8 @@ class Panels(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return min(self.machine.registers * 3 // 4 // self.vectors, _MAX_ROWS)
+        spare = 2 if self.kind == INT and self.machine.byte_dot not in int8.SINGLE else 0
+        return min((self.machine.registers * 3 // 4 - spare) // self.vectors, _MAX_ROWS)
 
     @property
     def panel_width(self) -> int:
@@ -131,7 +136,7 @@ def _gemm(panels: Panels) -> Function:
             for r, line in enumerate(accumulators):
                 factor = (left + k * a_column_stride + a_row_stride * r).load().splat(lanes)
                 for total, weight in zip(line, weights, strict=True):
-                    total.value = factor.intrinsic("fmuladd", weight, total.value)
+                    total.value = _multiply_add(factor, weight, total.value, panels.machine)
         outputs = [
             (origin + out_row_stride * r + n * lanes, total)
             for r, line in enumerate(accumulators)
@@ -162,7 +167,59 @@ def _gemm(panels: Panels) -> Function:
             for case in range(1, panels.rows + 1):
                 with builder.if_(height.equals(case)):
                     microkernel(row, case, panel, 1, start)
-    return builder.finish("gemm", panels.machine)
+    return builder.finish("gemm", panels.machine, is_generic=True)
+
+
+def _multiply_add(factor: Value, weight: Value, total: Value, target: Machine) -> Value:
+    if factor.is_float:
+        return factor.intrinsic("fmuladd", weight, total)
+    return int8.dot(factor, weight, total, target)
+
+
+def emit_gemv(
+    panels: Panels, depth: int, vector: Pointer, matrix: Pointer, result: Pointer
+) -> None:
+    """Emits `vector @ matrix` in line, for sizes that are known. It is written for latency."""
+    builder, lanes, size = vector.address.builder, panels.lanes, panels.panel_width
+
+    def multiply(first: Value | int, num_panels: int) -> None:
+        columns = [(p, v * lanes) for p in range(num_panels) for v in range(panels.vectors)]
+        # With few columns, several partial sums keep the additions from waiting for each other.
+        count = max(min(_CHAINS // len(columns), depth // 2), 1)
+        zero, start = builder.constant(0, panels.kind, lanes), matrix + first * (depth * size)
+        sums = [[Local(zero) for _ in columns] for _ in range(count)]
+
+        def add_lines(top: Value | int, number: int) -> None:
+            for k in range(number):
+                factor, line = (vector + (top + k)).load().splat(lanes), start + (top + k) * size
+                for total, (p, v) in zip(sums[k % count], columns, strict=True):
+                    weight = (line + (p * depth * size + v)).load(lanes)
+                    total.value = _multiply_add(factor, weight, total.value, panels.machine)
+
+        looped = 0 if depth * len(columns) <= _UNROLLED else depth - depth % count
+        if looped:
+            with builder.loop(0, looped, count) as top:
+                add_lines(top, count)
+        add_lines(looped, depth - looped)
+        for n, partial in enumerate(zip(*sums, strict=True)):
+            terms = [total.value for total in partial]
+            while len(terms) > 1:
+                terms = [*terms[2:], terms[0] + terms[1]]
+            (result + first * size + n * lanes).store(terms[0])
+
+    at_once = max(panels.machine.registers * 3 // 4 // panels.vectors, 1)
+    whole = panels.number - panels.number % at_once if panels.number > at_once else 0
+    if whole:
+        with builder.loop(0, whole, at_once) as first:
+            multiply(first, at_once)
+    if whole < panels.number:
+        multiply(whole, panels.number - whole)
+
+
+def pack_now(matrices: np.ndarray, panels: Panels) -> np.ndarray:
+    """What `pack` gives, for values that are known."""
+    padded = np.pad(matrices, [(0, 0), (0, 0), (0, panels.width - matrices.shape[2])])
+    return padded.reshape(*matrices.shape[:2], panels.number, -1).swapaxes(1, 2)
 
 
 def pack(matrices: Array, is_transposed: bool, panels: Panels) -> Array:

@@ -21,7 +21,8 @@ class LoopNest(NamedTuple):
     varies_along: dict[Node | Write, frozenset[int]]  # for a write, this is about its address
 
 
-def plan(stage: Map, machine_lanes: int) -> LoopNest:
+def plan(stage: Map, machine_lanes: int, interleave: int) -> LoopNest:
+    """A costly body takes `interleave` vectors at once, so that their latencies overlap."""
     nodes, writes = stage.nodes, [write for _, write in stage.writes]
     # The strides and the run-time index of each access to memory.
     accesses = [(n.attribute.strides, n.inputs) for n in nodes if n.op in ("read", "iota")]
@@ -58,6 +59,7 @@ def plan(stage: Map, machine_lanes: int) -> LoopNest:
         return LoopNest(extents, None, 1, varies)
     vector_axis = min(reversed(candidates), key=cost)
     length = extents[vector_axis]
+    lanes *= interleave if any(node.op in ex.COSTLY for node in nodes) else 1
     lanes = min(lanes, 2 ** (length - 1).bit_length())
 
     # An axis that is reduced goes inside, so that the accumulator stays in a register.

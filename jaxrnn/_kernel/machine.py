@@ -5,6 +5,7 @@ import importlib
 import os
 import re
 import threading
+import weakref
 from typing import Any
 
 from jaxrnn._core.extras import install_hint
@@ -14,8 +15,6 @@ MIN_LLVMLITE = 0, 45  # earlier releases cannot parse the IR that the kernel is 
 CACHE_LINE = 16  # floats in a cache line
 CORE_CACHE_BYTES = 2**19  # a modest level 2 cache
 CAN_YIELD = hasattr(os, "sched_yield")
-# Machine code must outlive every executable that calls it, so none is ever freed.
-_ADDRESSES: dict[str, int] = {}
 LOCK = threading.RLock()
 
 
@@ -60,13 +59,21 @@ def _llvm() -> Any:
 @functools.cache
 def host() -> Machine:
     features = _llvm().get_host_cpu_features()
+    has_vnni = features.get("avx512vnni" if features.get("avx512f") else "avxvnni")
     if _llvm().get_process_triple().startswith(("aarch64", "arm64")):
-        lanes, registers = 4, 32
+        lanes, registers, byte_dot = 4, 32, "sdot" if features.get("dotprod") else None
     elif features.get("avx512f"):
-        lanes, registers = 16, 32
+        lanes, registers, byte_dot = 16, 32, "vpmaddubsw" if features.get("avx512bw") else None
+    elif features.get("avx2"):
+        lanes, registers, byte_dot = 8, 16, "vpmaddubsw"
     else:
-        lanes, registers = 8 if features.get("avx2") else 4, 16
-    return Machine(_llvm().get_host_cpu_name(), features.flatten(), lanes, registers)
+        lanes, registers, byte_dot = 4, 16, None
+    byte_dot = "vpdpbusd" if has_vnni else byte_dot
+    return Machine(_llvm().get_host_cpu_name(), features.flatten(), lanes, registers, byte_dot)
+
+
+def triple_of(machine: Machine) -> str:
+    return machine.triple or _llvm().get_process_triple()
 
 
 def num_threads() -> int:
@@ -75,24 +82,19 @@ def num_threads() -> int:
 
 
 def _new_target(machine: Machine) -> Any:
-    target = _llvm().Target.from_triple(_llvm().get_process_triple())
+    target = _llvm().Target.from_triple(triple_of(machine))
     return target.create_target_machine(machine.cpu, machine.features, opt=2, jit=True)
 
 
 _target = functools.cache(_new_target)
 
 
-@functools.cache
-def _engine() -> Any:
-    engine = _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _new_target(host()))
-    engine._dispose = lambda: None  # a kernel may still be running when Python exits
-    return engine
-
-
-def optimized(function: Function) -> Any:
+def optimized(function: Function, target: Any = None) -> Any:
     """The function's optimized LLVM module. It is already vectorized, so cleanup passes suffice."""
-    llvm, target = _llvm(), _target(function.machine)
-    module = llvm.parse_assembly(function.text)
+    llvm, target = _llvm(), target or _target(function.machine)
+    # A context keeps every constant that it has seen, so each module has its own.
+    module = llvm.parse_assembly(function.text, context := llvm.create_context())
+    weakref.finalize(module, id, context)  # the garbage collector must not free the context first
     module.triple, module.data_layout = target.triple, str(target.target_data)
     module.verify()
     passes = llvm.create_new_module_pass_manager()
@@ -105,17 +107,41 @@ def optimized(function: Function) -> Any:
     return module
 
 
+class Library:
+    """Machine code in this process, which is freed with this object."""
+
+    def __init__(self) -> None:
+        llvm = _llvm()
+        self._addresses: dict[str, int] = {}
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_target(host()))
+        # Another thread may still be running the code when Python exits.
+        weakref.finalize(self, self._engine.close).atexit = False
+
+    def address_of(self, function: Function) -> int:
+        """Compiles the function and its callees, each only once, and returns its address."""
+        with LOCK:
+            if function.is_generic and self is not _permanent():
+                _llvm().add_symbol(function.name, address := address_of(function))
+                return address
+            if function.name not in self._addresses:
+                for used in function.uses:
+                    self.address_of(used)
+                compiled = _target(function.machine).emit_object(optimized(function))
+                self._engine.add_object_file(_llvm().ObjectFileRef.from_data(compiled))
+                self._engine.finalize_object()
+                self._addresses[function.name] = self._engine.get_function_address(function.name)
+            return self._addresses[function.name]
+
+
+@functools.cache
+def _permanent() -> Library:
+    return Library()
+
+
 def address_of(function: Function) -> int:
-    """Compiles the function and its callees, each once per process, and returns its address."""
+    """For code that is never freed, such as that which one of XLA's executables may call."""
     with LOCK:
-        if function.name not in _ADDRESSES:
-            for used in function.uses:
-                address_of(used)
-            compiled = _target(function.machine).emit_object(optimized(function))
-            _engine().add_object_file(_llvm().ObjectFileRef.from_data(compiled))
-            _engine().finalize_object()
-            _ADDRESSES[function.name] = _engine().get_function_address(function.name)
-        return _ADDRESSES[function.name]
+        return _permanent().address_of(function)
 
 
 def assembly(function: Function) -> str:

@@ -8,7 +8,7 @@ from jaxrnn._kernel import loop_nests
 from jaxrnn._kernel.builder import BOOL, BYTE, BYTES, INDEX, INT, Builder, Local, Pointer, Value
 from jaxrnn._kernel.elementwise import ELEMENTWISE, KINDS, combine
 from jaxrnn._kernel.expressions import Buffer, Cumulative, Node, Source, Write
-from jaxrnn._kernel.stages import Map
+from jaxrnn._kernel.stages import Block, Map
 
 _CACHE_LINE_BYTES = 64
 
@@ -17,26 +17,40 @@ class _Point(NamedTuple):
     """A place in the loop nest."""
 
     coordinates: dict[int, Value]  # those of the enclosing loops
-    mask: Value | None  # the lanes that are in range, in the last vector along an axis
+    tail: int | None  # how many lanes are in range, in the last vector along an axis
     values: dict[Node, Value]
 
 
-class MapWriter:
+def write_block(
+    builder: Builder,
+    block: Block,
+    machine_lanes: int,
+    addresses: dict[Source, Pointer],
+    upcoming: dict[Source, Pointer],
+    interleave: int = 1,
+) -> None:
     """`addresses` locates each source at this position, and `upcoming` some at a later one."""
+    for loop in block.loops:
+        if isinstance(loop, Map):
+            nest = loop_nests.plan(loop, machine_lanes, interleave)
+            _MapWriter(builder, loop, nest, machine_lanes, addresses, upcoming).write()
+        else:
+            _write_cumulative(builder, loop, addresses)
 
+
+class _MapWriter:
     def __init__(
         self,
         builder: Builder,
         stage: Map,
+        nest: loop_nests.LoopNest,
         machine_lanes: int,
         addresses: dict[Source, Pointer],
         upcoming: dict[Source, Pointer],
     ):
         self.builder, self.stage, self.nodes = builder, stage, stage.nodes
         self.addresses, self.upcoming, self.machine_lanes = addresses, upcoming, machine_lanes
-        self.extents, self.vector_axis, self.lanes, self.varies = loop_nests.plan(
-            stage, machine_lanes
-        )
+        self.extents, self.vector_axis, self.lanes, self.varies = nest
         self.order = list(self.extents)
         # Everything is computed in the outermost loop that it varies in.
         self.levels = {
@@ -91,24 +105,24 @@ class MapWriter:
         axis = self.order[level]
         extent, step = self.extents[axis], self.lanes if axis == self.vector_axis else 1
 
-        def body(at: Value, mask: Value | None) -> None:
-            self._level(level + 1, _Point(point.coordinates | {axis: at}, mask, point.values))
+        def body(at: Value, tail: int | None) -> None:
+            self._level(level + 1, _Point(point.coordinates | {axis: at}, tail, point.values))
 
         whole = extent - extent % step
         if whole == step:
-            body(self.builder.index(0), point.mask)
+            body(self.builder.index(0), point.tail)
         elif whole:
             with self.builder.loop(0, whole, step) as at:
-                body(at, point.mask)
+                body(at, point.tail)
         if whole < extent:
-            in_range = [whole + lane < extent for lane in range(step)]
-            body(self.builder.index(whole), self.builder.constant(in_range, BOOL, step))
+            body(self.builder.index(whole), extent - whole)
 
     def _accumulate(self, point: _Point) -> None:
         for write, total in self.accumulators.items():
             value, factors = point.values[write.value], write.value.inputs
-            if point.mask is not None and self.vector_axis not in self.varies[write]:
-                value = point.mask.select(value, self._identity(write, self.lanes))
+            if point.tail is not None and self.vector_axis not in self.varies[write]:
+                in_range = self.builder.first_lanes(point.tail, self.lanes)
+                value = in_range.select(value, self._identity(write, self.lanes))
             elif (write.combine, write.value.op) == ("add", "mul") and value.is_float:
                 first, second = map(point.values.__getitem__, factors)
                 total.value = first.intrinsic("fmuladd", second, total.value)
@@ -126,17 +140,20 @@ class MapWriter:
             source, offset, strides = node.attribute
             address = self._address(source, offset, strides, node.inputs, point)
             if self.vector_axis not in self.varies[node]:
-                return _as_value(address.load().splat(self.lanes))
-            return _as_value(address.load(self.lanes, point.mask))
+                return _splat(address.load(), self.lanes)
+            return _load(address, self.lanes, point.tail)
         attributes = () if node.attribute is None else (node.attribute,)
         return ELEMENTWISE[node.op](*map(point.values.__getitem__, node.inputs), *attributes)
 
     def _store(self, target: Source, write: Write, value: Value, point: _Point) -> None:
         address = self._address(target, write.offset, write.strides, write.roots[1:], point)
         if self._adds_to_memory(target, write):
-            held = _as_value(address.load(value.lanes, point.mask))
+            held = _load(address, value.lanes, point.tail)
             value = combine(str(write.combine), held, value)
-        address.store(_as_stored(value), point.mask)
+        if point.tail is None:
+            address.store(_as_stored(value))
+        else:
+            address.store_first(point.tail, _as_stored(value))
 
     def _offset(self, offset: int, strides: Shape, point: _Point) -> Value:
         terms = (at * strides[axis] for axis, at in point.coordinates.items() if strides[axis])
@@ -166,7 +183,9 @@ class MapWriter:
         return address
 
 
-def write_cumulative(builder: Builder, stage: Cumulative, addresses: dict[Source, Pointer]) -> None:
+def _write_cumulative(
+    builder: Builder, stage: Cumulative, addresses: dict[Source, Pointer]
+) -> None:
     outer, length, inner = stage.shape
     identity = builder.constant(ex.identity(stage.op, stage.dtype).attribute, KINDS[stage.dtype])
     with builder.loop(0, outer) as i, builder.loop(0, inner) as k:
@@ -176,6 +195,19 @@ def write_cumulative(builder: Builder, stage: Cumulative, addresses: dict[Source
             value = _as_value((addresses[stage.operand] + at).load())
             total.value = combine(stage.op, total.value, value)
             (addresses[stage] + at).store(_as_stored(total.value))
+
+
+def _load(address: Pointer, lanes: int, tail: int | None) -> Value:
+    return _as_value(address.load(lanes) if tail is None else address.load_first(tail, lanes))
+
+
+def _splat(loaded: Value, lanes: int) -> Value:
+    if loaded.kind != BYTE or lanes < 8:
+        return _as_value(loaded.splat(lanes))
+    # AVX-512 would otherwise build its mask by a dozen shifts.
+    bits = _as_value(loaded).select(loaded.builder.constant(-1, f"i{lanes}"), 0)
+    bits = loaded.builder.emit(bits.kind, 0, f"freeze {bits}")
+    return loaded.builder.emit(BOOL, lanes, f"bitcast {bits} to <{lanes} x i1>")
 
 
 def _as_value(loaded: Value) -> Value:

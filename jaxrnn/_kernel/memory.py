@@ -41,7 +41,7 @@ class Sizes(NamedTuple):
 class Extra(enum.Enum):
     """The buffers that the kernel needs in addition to the step's own arrays."""
 
-    WORK_COUNTERS = "how many work items a thread group has claimed and finished, from zero"
+    WORK_COUNTERS = "how many work items a thread group has finished, and claimed from each thread"
     POSITIONS = "a job's list of (time step, row) pairs"
     TILE_SCRATCH = "a thread group's temporaries, with an entry for each position in the tile"
     STEP_SCRATCH = "the same, for temporaries that live for only one time step"
@@ -150,7 +150,7 @@ class Memory:
         if isinstance(key, Buffer):
             return *[sizes.num_steps] * key.has_time_axis, sizes.num_rows, key.size
         if key is Extra.WORK_COUNTERS:
-            return sizes.thread_groups, 2, 2 * CACHE_LINE
+            return sizes.thread_groups, sizes.jobs // sizes.thread_groups + 1, 2 * CACHE_LINE
         if key is Extra.POSITIONS:
             return sizes.jobs, sizes.capacity + CACHE_LINE, 2
         entries = {
@@ -164,7 +164,7 @@ class Memory:
 class Job(ffi.Job):
     """Builds one function of a kernel. `starts` points to this job's part of each buffer."""
 
-    def __init__(self, memory: Memory, *more: str, **options: str):
+    def __init__(self, memory: Memory, *more: str, **options: Any):
         super().__init__(*more, **options)
         self.memory = memory
         self.sizes = sizes = Sizes(*map(self.size, range(len(Sizes._fields))))

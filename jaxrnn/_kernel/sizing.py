@@ -32,40 +32,70 @@ def work_per_position(stages: Stages) -> int:
     return sum(map(math.prod, gemms)) + _MAP_WORK * map_elements(all_of(stages))
 
 
-def choose_sizes(
-    stages: Stages, memory: Memory, row_groups: int, num_rows: int, num_steps: int, reverse: bool
-) -> Sizes:
-    """Divides the rows among threads, and the columns too if rows are few and matrices large."""
-    rows, matrices = num_rows // row_groups, matrix_bytes(all_of(stages))
-    useful = work_per_position(stages) * num_rows * num_steps // _WORK_PER_THREAD
-    # A thread group has its own copy of each weight gradient, and a thread of each other sum.
-    sums = _bytes([b for b in memory.buffers if b.role in (Role.TOTAL, Role.TABLE)])
-    all_threads = max(min(machine.num_threads(), useful, _copies(sums)), 1)
-    threads = -(-all_threads // row_groups)
-    most_parts = _copies(matrix_bytes(memory.weight_grads))
+def needs_thread_groups(stages: Stages) -> bool:
+    """Whether the matrices are so large that threads may have to divide their columns."""
+    largest = max(matrix_bytes(all_of(stages)) / 2, matrix_bytes(stages[Phase.DURING]))
+    return largest > machine.CORE_CACHE_BYTES and machine.CAN_YIELD
 
-    threads_per_group = 1
-    if matrices > 2 * machine.CORE_CACHE_BYTES and machine.CAN_YIELD:
-        # Each thread's share of a stage must take longer than synchronizing with the others.
-        wanted = rows // _EFFICIENT_ROWS
-        if matrix_bytes(stages[Phase.DURING]) <= machine.CORE_CACHE_BYTES:
-            # One thread of a group would run the time steps alone, so each takes rows if it can.
-            wanted = max(wanted, min(rows, rows * num_steps // _TILE_POSITIONS))
-        threads_per_group = threads // min(max(wanted, 1), threads, most_parts)
-        threads_per_group = min(threads_per_group, 2 * matrices // machine.CORE_CACHE_BYTES)
-    parts = min(threads // threads_per_group, rows, most_parts)
-    partitions = parts * row_groups
-    thread_groups = min(partitions, -(-all_threads // threads_per_group))
 
-    capacity, rows_at_once = _tile(memory, matrices, threads_per_group, thread_groups, num_rows)
-    own_rows = -(-rows // parts)
-    capacity -= capacity % own_rows if own_rows <= rows_at_once else 0  # whole time steps
-    capacity = min(capacity, own_rows * num_steps)
-    # With a mask, a partition of short rows has more than its share.
-    rows_at_once = min(rows_at_once, rows if memory.mask else own_rows)
-    jobs = thread_groups * threads_per_group
-    counts = jobs, thread_groups, partitions, row_groups, num_rows, num_steps
-    return Sizes(*counts, capacity, rows_at_once, reverse)
+class Sizer:
+    """Divides the rows among threads, and the columns too if rows are few and matrices large.
+
+    It measures the stages once, so that the sizes of each new call take only microseconds.
+    """
+
+    def __init__(self, stages: Stages, memory: Memory):
+        self._work, self._matrices = work_per_position(stages), matrix_bytes(all_of(stages))
+        self._is_step_short = matrix_bytes(stages[Phase.DURING]) <= machine.CORE_CACHE_BYTES
+        self._needs_groups, self._has_mask = needs_thread_groups(stages), bool(memory.mask)
+        # A thread group has its own copy of each weight gradient, and a thread of each other sum.
+        sums = _bytes([b for b in memory.buffers if b.role in (Role.TOTAL, Role.TABLE)])
+        self._most_threads = _copies(sums)
+        self._most_parts = _copies(matrix_bytes(memory.weight_grads))
+        self._tile_bytes = 4 * memory.strides[Extra.TILE_SCRATCH]
+        self._step_bytes = 4 * memory.strides[Extra.STEP_SCRATCH]
+        per_row = [b for b in memory.buffers if any(RowIndex.of(b.axes).has_axis)]
+        kept = [b for b in memory.buffers if b.role in (Role.STATE, Role.SUM)]
+        self._row_bytes = _bytes(kept + [b for b in per_row if b.role is Role.INVARIANT])
+
+    def __call__(self, row_groups: int, num_rows: int, num_steps: int, reverse: bool) -> Sizes:
+        rows, useful = num_rows // row_groups, self._work * num_rows * num_steps // _WORK_PER_THREAD
+        all_threads = min(machine.num_threads(), useful, self._most_threads) if useful else 1
+        threads = -(-all_threads // row_groups)
+
+        per_group = 1
+        if self._needs_groups:
+            # Each thread's share of a stage must take longer than synchronizing with the others.
+            wanted = rows // _EFFICIENT_ROWS
+            if self._is_step_short:
+                # One thread of a group would run the steps alone, so each takes rows if it can.
+                wanted = max(wanted, min(rows, rows * num_steps // _TILE_POSITIONS))
+            per_group = threads // min(max(wanted, 1), threads, self._most_parts)
+            per_group = min(per_group, 2 * self._matrices // machine.CORE_CACHE_BYTES)
+        parts = min(threads // per_group, rows, self._most_parts)
+        partitions = parts * row_groups
+        thread_groups = min(partitions, -(-all_threads // per_group))
+
+        capacity, rows_at_once = self._tile(per_group, thread_groups, num_rows)
+        own_rows = -(-rows // parts)
+        capacity -= capacity % own_rows if own_rows <= rows_at_once else 0  # whole time steps
+        capacity = min(capacity, own_rows * num_steps)
+        # With a mask, a partition of short rows has more than its share.
+        rows_at_once = min(rows_at_once, rows if self._has_mask else own_rows)
+        jobs = thread_groups * per_group
+        counts = jobs, thread_groups, partitions, row_groups, num_rows, num_steps
+        return Sizes(*counts, capacity, rows_at_once, reverse)
+
+    def _tile(self, threads_per_group: int, thread_groups: int, num_rows: int) -> tuple[int, int]:
+        """The most positions in a tile, and the most rows that go through the steps together."""
+        tile, step = self._tile_bytes, self._step_bytes
+        # More positions save passes over the matrices, but should not push much more out of cache.
+        cached = 2 * max(machine.CORE_CACHE_BYTES, self._matrices)
+        # A plain loop would hold the values of all rows for one step.
+        affordable = (_SPARE_BYTES // (tile + step) + num_rows) // thread_groups
+        capacity = min(_TILE_POSITIONS * min(threads_per_group, 2), cached // tile, affordable)
+        capacity = max(capacity, 1)
+        return capacity, max(min(capacity, cached // 4 // (self._row_bytes + step)), 1)
 
 
 def _bytes(buffers: list[Buffer]) -> int:
@@ -74,24 +104,6 @@ def _bytes(buffers: list[Buffer]) -> int:
 
 def _copies(num_bytes: int) -> int:
     return max(_SPARE_BYTES // max(num_bytes, 1), 2)
-
-
-def _tile(
-    memory: Memory, matrices: int, threads_per_group: int, thread_groups: int, num_rows: int
-) -> tuple[int, int]:
-    """The most positions in a tile, and the most rows that go through the time steps together."""
-    tile, step = (4 * memory.strides[key] for key in (Extra.TILE_SCRATCH, Extra.STEP_SCRATCH))
-    # More positions save passes over the matrices, but should not push much more out of the cache.
-    cached = 2 * max(machine.CORE_CACHE_BYTES, matrices)
-    # A plain loop would hold the values of all rows for one step.
-    affordable = (_SPARE_BYTES // (tile + step) + num_rows) // thread_groups
-    capacity = min(_TILE_POSITIONS * min(threads_per_group, 2), cached // tile, affordable)
-    capacity = max(capacity, 1)
-    kept = [b for b in memory.buffers if b.role in (Role.STATE, Role.SUM)]
-    kept += [
-        b for b in memory.buffers if b.role is Role.INVARIANT and any(RowIndex.of(b.axes).has_axis)
-    ]
-    return capacity, max(min(capacity, cached // 4 // (_bytes(kept) + step)), 1)
 
 
 def why_slower(stages: Stages, memory: Memory, sizes: Sizes, vmap_size: int) -> str | None:

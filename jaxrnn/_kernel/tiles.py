@@ -6,9 +6,9 @@ from jaxrnn._kernel import gemm, machine
 from jaxrnn._kernel.builder import BOOL, BYTES, INDEX, Function, Local, Pointer, Value
 from jaxrnn._kernel.expressions import ITEM_SIZES, Buffer, Matmul, Role, Source, WeightGradient
 from jaxrnn._kernel.gemm import Strided
-from jaxrnn._kernel.maps import MapWriter, write_cumulative
+from jaxrnn._kernel.maps import write_block
 from jaxrnn._kernel.memory import Extra, Job, Memory, is_shared, is_total, stored_kind
-from jaxrnn._kernel.stages import Block, Map, Phase, Stage, Stages, matrix_bytes, touched_by
+from jaxrnn._kernel.stages import Block, Phase, Stage, Stages, matrix_bytes, touched_by
 from jaxrnn._kernel.thread_groups import ThreadGroup
 
 _PREFETCH_DISTANCE = 3  # positions ahead; a map reads too many streams for the hardware prefetcher
@@ -44,7 +44,7 @@ class Tile(Job):
                 lambda: (stop.value < limit) & self._step_and_row(stop.value)[0].equals(t)
             ):
                 stop.value += 1
-            self._run(stages, first, stop.value, is_one_step=True)
+            self._run(stages, first, stop.value, t)
 
     def _step_and_row(self, position: Value) -> list[Value]:
         """The time step and the row of a position, which is clamped to the end of the list."""
@@ -58,18 +58,17 @@ class Tile(Job):
         start = self.starts[scratch] + entry * self.memory.strides[scratch] + offset
         return Pointer(start.address, stored_kind(source.dtype))
 
-    def _run(
-        self, stages: list[Stage], first: Value, stop: Value, is_one_step: bool = False
-    ) -> None:
+    def _run(self, stages: list[Stage], first: Value, stop: Value, t: Value | None = None) -> None:
+        """`t` is given if all the positions are at that time step."""
         for stage in stages:
             if not isinstance(stage, Block):
-                self._gemm(stage, first, stop - first)
+                self._gemm(stage, first, stop - first, t)
                 continue
             # Positions in one row add to the same sums. So threads can share such a block only
             # within one time step, where all the rows differ.
             has_sum = any(isinstance(s, Buffer) and s.role is Role.SUM for s in stage.sources)
             with (
-                self.threads.share(first, stop, int(is_one_step or not has_sum)) as item,
+                self.threads.share(first, stop, int(t is not None or not has_sum)) as item,
                 self.loop(item.start, item.stop) as position,
             ):
                 self._block(stage, position, first, item.number)
@@ -89,17 +88,17 @@ class Tile(Job):
                 is_short = source.size * ITEM_SIZES[source.dtype] < _LONG_STREAM_BYTES
                 if source.has_time_axis and is_short:
                     upcoming[source] = self.in_buffer(source, *later)
-        for loop in block.loops:
-            if isinstance(loop, Map):
-                MapWriter(self, loop, self.memory.machine.lanes, addresses, upcoming).write()
-            else:
-                write_cumulative(self, loop, addresses)
+        write_block(self, block, self.memory.machine.lanes, addresses, upcoming)
 
-    def _gemm(self, stage: Matmul | WeightGradient, first: Value, count: Value) -> None:
+    def _gemm(
+        self, stage: Matmul | WeightGradient, first: Value, count: Value, t: Value | None
+    ) -> None:
         blocks, panels = stage.shape.blocks, self.memory.panels(stage)
         # Threads divide the blocks, or the panels if there is only one block.
         num_parts = blocks if blocks > 1 else panels.number
-        with self.threads.share(0, num_parts, _GEMM_ITEMS_PER_THREAD) as (low, high, _):
+        # Every other step starts with the part of the matrix that the cache still holds.
+        goes_back = None if t is None else (t & 1).equals(1)
+        with self.threads.share(0, num_parts, _GEMM_ITEMS_PER_THREAD, goes_back) as (low, high, _):
             if blocks == 1:
                 self._one_gemm(stage, self.index(0), (low, high), first, count)
                 return

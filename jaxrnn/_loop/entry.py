@@ -17,7 +17,7 @@ from jaxrnn._loop.custom_rules import equations_in
 from jaxrnn._loop.derivatives import loop_jvp, loop_transpose, mapped_size
 from jaxrnn._loop.loop import Loop
 from jaxrnn._loop.lowering import deferred_primitive
-from jaxrnn._loop.options import Options, Settings
+from jaxrnn._loop.options import CompileOptions, Options, Settings
 from jaxrnn._loop.padding import detached_if_all_masked, is_finite_on_zeros
 from jaxrnn._loop.passes import run_forward, unsupported_error
 from jaxrnn._loop.plain import plain_scan, show_to_checkify
@@ -41,7 +41,12 @@ def scan(
         return plain_scan(step, state, xs, settings._replace(options=Options()))
 
     jaxpr, leaves, result_tree = trace_step(step, state, blank_step(xs))
-    if with_stand_ins and settings.num_steps != 0 and not is_finite_on_zeros(jaxpr):
+    is_compiled = isinstance(settings.options, CompileOptions)  # and so never differentiated
+    if (
+        with_stand_ins
+        and settings.num_steps != 0
+        and not (is_compiled or is_finite_on_zeros(jaxpr))
+    ):
         return scan(with_stand_ins(), state, xs, settings._replace(has_stand_ins=True))
     state, xs = leaves, jax.tree.leaves(xs)
     pairs = zip(state, jaxpr.jaxpr.invars, jaxpr.jaxpr.outvars, strict=False)
@@ -65,7 +70,8 @@ def scan(
     else:
         loop, weights = tuned
         results = loop_p.bind(*weights, *state, *xs, loop=loop, types=loop.result_types)
-        if not settings.is_map:  # a map's function is traced on whole arrays anyway
+        # A map's function is traced on whole arrays anyway.
+        if not (settings.is_map or is_compiled):
             plain = functools.partial(_plain, jaxpr, settings)
             show_to_checkify(plain, results, list(jaxpr.consts), state, xs)
         state, ys = results[: len(state)], results[len(state) :]
@@ -107,6 +113,9 @@ def _tuned_form(
     jaxpr: ClosedJaxpr, state: list[Array], xs: list[Array], settings: Settings
 ) -> tuple[Loop, list[Array]] | None:
     """The loop and its weights, or None if rearranging the step could change its results."""
+    if isinstance(settings.options, CompileOptions) and not jaxpr.effects:
+        program, weights = to_program(jaxpr, len(state))
+        return Loop(program, settings), weights
     sizes = [size for array in (*state, *xs, *jaxpr.consts) for size in jax.typeof(array).shape]
     if any(map(jax.export.is_symbolic_dim, [settings.num_steps, *sizes])):
         return None  # the back ends need concrete sizes

@@ -28,6 +28,10 @@ class Options:
         return all(value is None or name in supported for name, value in vars(self).items())
 
 
+class CompileOptions(Options):
+    """The options under `compile`, which takes each loop whole, whatever its sizes are."""
+
+
 class Settings(NamedTuple):
     num_steps: int
     reverse: bool = False

@@ -239,7 +239,7 @@ def append_ops(
         if body := body_of(eqn):
             outputs = append_ops(body, inputs, ops, constants, body_of, is_weight)
         else:
-            run = functools.partial(_run_equation, eqn)
+            run = functools.partial(run_equation, eqn)
             kind = max((var.kind for var in inputs), default=Kind.LITERAL)
             if kind < Kind.RECURRENT and may_have_nonlinear_vjp(eqn, run):
                 kind = Kind.RECURRENT
@@ -269,7 +269,7 @@ def plain_jit_body(eqn: JaxprEqn) -> ClosedJaxpr | None:
     return None if sets_sharding else eqn.params["jaxpr"]
 
 
-def _run_equation(eqn: JaxprEqn, *inputs: Array) -> Sequence[Array]:
+def run_equation(eqn: JaxprEqn, *inputs: Array) -> Sequence[Array]:
     # The step's own source lines and named scopes keep errors and profiles readable.
     scopes = source_info_util.current_name_stack() + eqn.source_info.name_stack
     origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=scopes)

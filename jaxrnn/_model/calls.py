@@ -25,7 +25,7 @@ from jaxrnn._model import fusion, running
 from jaxrnn._model.containers import sublayers
 from jaxrnn._model.context import Shared
 from jaxrnn._model.endings import read_ending
-from jaxrnn._model.protocol import Layer, check_is_layer, too_deep
+from jaxrnn._model.protocol import Layer, check_is_layer, is_from_batch_first, too_deep
 from jaxrnn._model.running import RunContext
 from jaxrnn._model.sequences import Sequence, Sequences, TimeAxis, values, zeroed
 from jaxrnn._model.snapshots import Snapshot
@@ -68,7 +68,7 @@ def checked_inputs(
     model: Layer,
     xs: PyTree,
     batch_rank: int | None,
-    time_major: bool = True,
+    time_major: bool | None = True,
     masks: Masks = _NO_MASKS,
     has_time: bool = True,
 ) -> tuple[PyTree, Layout]:
@@ -77,8 +77,19 @@ def checked_inputs(
     xs = as_arrays(xs, name)
     if not jax.tree.leaves(xs):
         raise ValueError(f"{name} must hold at least one array, but is {describe(xs)}")
-    axes: dict[str, Any] = {"time_major": time_major, "has_time": has_time}
-    return xs, find_layout(xs, masks, batch_rank, feature_rank=feature_rank, **axes)
+    axes: dict[str, Any] = {"time_major": time_major is None or time_major, "has_time": has_time}
+    layout = find_layout(xs, masks, batch_rank, feature_rank=feature_rank, **axes)
+    if time_major is None and layout.batch_shape and _holds_batch_first(Snapshot(model)):
+        raise ValueError(
+            "the model was converted from one that takes [batch, time, ...], so say how xs is laid "
+            "out: time_major=False if its batch axis comes first, and time_major=True if time does"
+        )
+    return xs, layout
+
+
+@functools.lru_cache(maxsize=256)
+def _holds_batch_first(model: Snapshot) -> bool:
+    return any(is_from_batch_first(sub.layer) for sub in sublayers(model.layer))
 
 
 def checked_call(
@@ -93,7 +104,7 @@ def checked_call(
     reset_state: PyTree = None,
     constants: PyTree = None,
     key: Array | None = None,
-    time_major: bool = True,
+    time_major: bool | None = True,
     batch_rank: int | None = None,
     has_time: bool = True,
 ) -> tuple[Layout, Call]:
@@ -191,14 +202,14 @@ def run_model(
     model: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: RunContext
 ) -> tuple[PyTree, PyTree]:
     """Runs the model on the caller's own inputs, as `begin` returns them."""
-    state, ys = running.run(model, params, state, _as_inputs(xs, ctx), ctx)
+    state, ys = running.run(model, params, state, as_inputs(xs, ctx), ctx)
     return nan_in_rows(ctx._call.is_valid, state, values(zeroed(fusion.computed(ys))))
 
 
 def last_output_of(
     model: Layer, params: PyTree, state: PyTree, xs: PyTree, ctx: RunContext
 ) -> PyTree:
-    ys = running.run(model, params, state, _as_inputs(xs, ctx), ctx.replace(_wants_ends=True))[1]
+    ys = running.run(model, params, state, as_inputs(xs, ctx), ctx.replace(_wants_ends=True))[1]
     return nan_unless(ctx._call.is_valid, read_ending(ys).y)
 
 
@@ -216,7 +227,7 @@ def for_one_step(ctx: Any) -> Any:
     return ctx.replace(mask=None, reset=None, _layout=layout, _scope=None)
 
 
-def _as_inputs(xs: PyTree, ctx: RunContext) -> Sequences:
+def as_inputs(xs: PyTree, ctx: RunContext) -> Sequences:
     leaves, structure = jax.tree.flatten(xs)
     sequences = [Sequence(x, ctx._time, origin=i) for i, x in enumerate(leaves)]
     return jax.tree.unflatten(structure, sequences)

@@ -15,7 +15,7 @@ from jaxrnn._core.checks import conform, describe
 from jaxrnn._core.layout import Layout
 from jaxrnn._core.masks import as_sequence, nan_unless
 from jaxrnn._model.handwritten import Scope
-from jaxrnn._model.protocol import Context, Layer, params_name
+from jaxrnn._model.protocol import Context, Layer, params_name, why_not_step
 from jaxrnn._model.sequences import TimeAxis
 
 
@@ -38,6 +38,7 @@ class Shared:
         default_factory=list
     )
     requirements: list[tuple[str, Array]] = dataclasses.field(default_factory=list)
+    refusals: list[str] = dataclasses.field(default_factory=list)  # what `step` would raise
     trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
     is_valid: Array | None = None  # `Layout.valid_rows`
 
@@ -81,6 +82,10 @@ class CallContext(Context):
         with explaining_errors(layer, params, x, ctx):
             params = checked_params(layer, params, x, ctx)
             return jax.tree.map(jnp.asarray, layer.initial_state(params, x, ctx))
+
+    def refuse_step(self, layer: Layer, reason: str) -> None:
+        super().refuse_step(layer, reason)
+        self._call.refusals.append(why_not_step(self.name_of(layer), reason))
 
     def require(self, is_valid: Array, ys: PyTree, message: str) -> PyTree:
         is_valid = jnp.asarray(is_valid)

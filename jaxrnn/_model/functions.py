@@ -126,7 +126,7 @@ def apply(
     reset_state: PyTree = None,
     constants: PyTree = None,
     key: Array | None = None,
-    time_major: bool = True,
+    time_major: bool | None = None,
     checkpoint_every: int | None = None,
     unroll: int | None = None,
     batch_rank: int | None = None,
@@ -148,7 +148,8 @@ def apply(
         reset_state: what a new sequence starts from. By default it is `initial_state`.
         constants: arrays with no time axis, which layers find in `ctx.constants`.
         key: a PRNG key, which turns dropout and zoneout on.
-        time_major: if False, `xs`, `ys`, `mask` and `reset` are `[*batch, T, ...]`.
+        time_major: if False, `xs`, `ys`, `mask` and `reset` are `[*batch, T, ...]`. None means
+            True, but raises for a model that was converted from one whose batch axis comes first.
         checkpoint_every: as for `time_loop`. The gradient takes less memory and more time.
         unroll: as for `time_loop`.
         batch_rank: the number of batch axes, for an input that does not have one feature axis.
@@ -237,7 +238,7 @@ def last_output(
     mask: ArrayLike | None = None,
     constants: PyTree = None,
     key: Array | None = None,
-    time_major: bool = True,
+    time_major: bool | None = None,
     checkpoint_every: int | None = None,
     unroll: int | None = None,
     batch_rank: int | None = None,

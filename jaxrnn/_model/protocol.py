@@ -1,5 +1,6 @@
 """The protocol between layers: `Layer`, and the `Context` that each of its methods receives."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -162,10 +163,7 @@ class Context:
     def refuse_step(self, layer: "Layer", reason: str) -> None:
         """Raises if the caller is `step`. `reason` completes "which ...": "reads the future"."""
         if self._layout.time_axis is None:
-            raise ValueError(
-                f"step cannot run {self.name_of(layer)}, which {reason}: only apply and "
-                "last_output can, on whole sequences"
-            )
+            raise ValueError(why_not_step(self.name_of(layer), reason))
 
     def record(self, name: str, value: PyTree) -> PyTree:
         """Makes a value, such as a gate, visible to `analysis.trace`, and returns it.
@@ -245,6 +243,11 @@ class Context:
             "options": self.options,
             "name": f"the step of {self._name}",
         }
+
+
+def why_not_step(name: str, reason: str) -> str:
+    advice = "only apply and last_output can, on whole sequences"
+    return f"step cannot run {name}, which {reason}: {advice}"
 
 
 def _not_in_a_call() -> ValueError:
@@ -477,6 +480,19 @@ def check_is_layer(layer: Any, name: str) -> None:
         ) from None
     except RecursionError:
         raise too_deep(name) from None
+
+
+def from_batch_first(layer: Layer) -> Layer:
+    """An equal layer that remembers the layout of the model from which it was converted.
+
+    Its source's input has the right shape for time-major data too, so a call must say which it is.
+    """
+    object.__setattr__(marked := copy.copy(layer), "_is_from_batch_first", True)
+    return marked
+
+
+def is_from_batch_first(layer: Any) -> bool:
+    return getattr(layer, "_is_from_batch_first", False)
 
 
 def too_deep(name: str) -> ValueError:

@@ -86,7 +86,7 @@ def zeroed(xs: Sequences) -> Sequences:
 
 
 def flipped(xs: Sequences, time: TimeAxis) -> Sequences:
-    return jax.tree.map(lambda x: dataclasses.replace(x, values=x.values[::-1], time=time), xs)
+    return jax.tree.map(lambda x: dataclasses.replace(x, values=flip_time(x.values), time=time), xs)
 
 
 def packed(xs: Sequences) -> Sequences:

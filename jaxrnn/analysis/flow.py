@@ -57,7 +57,7 @@ def gradient_flow(
     reset_state: PyTree = None,
     constants: PyTree = None,
     key: Array | None = None,
-    time_major: bool = True,
+    time_major: bool | None = None,
     batch_rank: int | None = None,
 ) -> GradientFlow:
     """The Frobenius norms of the Jacobians of one step's output. For each row, and t = 0, ..., T-1:

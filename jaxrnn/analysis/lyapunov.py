@@ -26,7 +26,7 @@ def lyapunov_spectrum(
     lengths: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     constants: PyTree = None,
-    time_major: bool = True,
+    time_major: bool | None = None,
     batch_rank: int | None = None,
 ) -> Array:
     """The leading Lyapunov exponents along each row's trajectory, in nats per step.

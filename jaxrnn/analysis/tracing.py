@@ -82,7 +82,7 @@ def trace(
     reset_state: PyTree = None,
     constants: PyTree = None,
     key: Array | None = None,
-    time_major: bool = True,
+    time_major: bool | None = None,
     batch_rank: int | None = None,
 ) -> Trace:
     """Runs `model` as `apply` does, and keeps each layer's state, gates and output at each step.

@@ -77,8 +77,8 @@ def check_chunk(
     if period is None:
         advice = "its windows would span two chunks. Use a causal Conv1D"
     message = (
-        f"{ctx.name_of(layer)} cannot continue from this state: {advice}. To start the layer "
-        "afresh instead, set its entry of the state to None"
+        f"{ctx.name_of(layer)} cannot continue from this state: {advice}. To start afresh "
+        "instead, pass None as the state, or as this layer's entry in a dict of states"
     )
     added = lengths.clip(0, 1) if period is None else lengths % period
     pending = nan_unless(is_exact, pending + added.astype(pending.dtype))

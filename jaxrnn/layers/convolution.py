@@ -182,7 +182,10 @@ class Conv1D(Layer):
             window = jnp.concatenate([past, x], axis=-2)
             return window[..., 1:, :], mix(jnp.unstack(window[..., :: self.dilation, :], axis=-2))
 
-        if xs.shape[0] in (0, 1) or ctx.options.truncate_every is not None:
+        # Under `compile` a loop is one call to the kernel, but each step copies the whole past.
+        is_compiled = ctx.options.backend == "kernel" and jax.export.is_symbolic_dim(xs.shape[0])
+        is_compiled &= self._reach <= 4 * self.kernel_size
+        if xs.shape[0] in (0, 1) or ctx.options.truncate_every is not None or is_compiled:
             on_xla = dataclasses.replace(ctx.options, backend="xla")
             return ctx.replace(options=on_xla).loop(step, state, xs)
         at_reset = state if ctx.reset is None else ctx.reset_state

@@ -113,6 +113,12 @@ class Embedding(Layer):
     Its param is `table [vocab_size, size]`, initialized standard normal. An id outside
     `[0, vocab_size)` at a real step raises, or gives NaN if it is traced. Padding may hold any id.
 
+    Args:
+        vocab_size: the number of ids.
+        size: the number of features.
+        padding_id: an id whose lookups give its row no gradient, like PyTorch's `padding_idx`. The
+            row is initialized to zero. Its steps are not masked.
+
     Examples:
         >>> params = {"table": [[5.0], [7.0]]}
         >>> rnn.apply(rnn.Embedding(2, 1), params, [1, 0, -1], lengths=2)[1].tolist()
@@ -121,11 +127,19 @@ class Embedding(Layer):
 
     vocab_size: int
     size: int
+    _: dataclasses.KW_ONLY
+    padding_id: int | None = dataclasses.field(default=None, metadata={"saved_if_set": True})
     mixes_steps = False
 
     def __post_init__(self) -> None:
         check_count(self.vocab_size, "vocab_size")
         check_count(self.size, "size")
+        if self.padding_id is not None:
+            check_count(self.padding_id, "padding_id", minimum=0)
+            if self.padding_id >= self.vocab_size:
+                raise ValueError(
+                    f"padding_id must be less than {self.vocab_size}, but is {self.padding_id}"
+                )
 
     def declare_params(self, num_inputs: int) -> dict[str, Param]:
         return {"table": Param((self.vocab_size, self.size), jax.random.normal)}
@@ -135,7 +149,11 @@ class Embedding(Layer):
 
     def init(self, key: Array, x: PyTree, ctx: Context) -> Params:
         self._check_are_ids(x, ctx)
-        return super().init(key, x, ctx)
+        params = super().init(key, x, ctx)
+        if self.padding_id is None:
+            return params
+        is_padding = np.arange(self.vocab_size)[:, None] == self.padding_id
+        return {"table": jnp.where(is_padding, 0.0, params["table"])}
 
     def _check_are_ids(self, x: PyTree, ctx: Context) -> None:
         if not (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.integer)):
@@ -162,4 +180,6 @@ class Embedding(Layer):
         ctx.require((ids < self.vocab_size).all(axis=0), (), message)  # for ids that were computed
         sharding = jax.typeof(ids[..., None]).sharding
         rows = table.at[ids].get(mode="fill", out_sharding=sharding if any(sharding.spec) else None)
+        if self.padding_id is not None:
+            rows = jnp.where((ids == self.padding_id)[..., None], jax.lax.stop_gradient(rows), rows)
         return state, rows.astype(dtype)

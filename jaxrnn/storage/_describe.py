@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxrnn._core.checks import describe
 from jaxrnn._core.labels import numbered
+from jaxrnn._model.protocol import is_from_batch_first
 from jaxrnn._model.snapshots import contents
 from jaxrnn.storage._names import FROM_JAX, LAYERS
 
@@ -29,6 +30,7 @@ class Describer:
     def __init__(self) -> None:
         self.tensors: dict[str, np.ndarray] = {}
         self.custom: dict[str, Any] = {}  # the objects that `load` will need in its `custom`
+        self.batch_first: list[bool] = []  # for each built-in layer, after its inner ones
         self._names: dict[int, str] = {}  # the saved name of each of those objects, by `id`
 
     def setting(self, value: Any) -> Any:
@@ -51,7 +53,9 @@ class Describer:
         if fields is None or not (is_ours or _is_rebuilt_from(fields, value)):
             return {"object" if hasattr(value, "__name__") else "instance": self._name(value)}
         kind = {"layer": type(value).__name__} if is_ours else {"class": self._name(type(value))}
-        return kind | {"settings": {name: self.setting(v) for name, v in fields.items()}}
+        settings = {name: self.setting(v) for name, v in fields.items()}
+        self.batch_first += [is_from_batch_first(value)] * is_ours
+        return kind | {"settings": settings}
 
     def params(self, value: Any, name: str = "params") -> Any:
         def inner(key: Any, item: Any) -> Any:
@@ -92,7 +96,12 @@ def name_of(thing: Any) -> str:
 
 def _fields(value: Any) -> dict[str, Any] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
+        # A later setting is left out while it is unset, so that earlier releases can load the file.
+        return {
+            f.name: getattr(value, f.name)
+            for f in dataclasses.fields(value)
+            if f.init and not (f.metadata.get("saved_if_set") and getattr(value, f.name) is None)
+        }
     return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else None
 
 

@@ -8,6 +8,7 @@ from jaxrnn._core.arrays import PyTree
 from jaxrnn._core.checks import describe
 from jaxrnn._model import Container, Context, Layer, sublayers
 from jaxrnn._model.protocol import params_name
+from jaxrnn.layers.masking import SkipMasked
 from jaxrnn.layers.stochastic import Zoneout
 from jaxrnn.storage._names import LAYERS
 
@@ -21,7 +22,7 @@ def check_fit(model: Layer, params: PyTree, root: tuple[str, ...] = ()) -> None:
         own, ctx = params, Context(_path=(*root, *path))
         for label in path:
             own = own.get(label, {}) if isinstance(own, Mapping) else own
-        if type(layer) is Zoneout:
+        if type(layer) is Zoneout or type(layer) is SkipMasked:
             check_fit(layer.cell, own, ctx._path)
         elif not (is_built_in or layer._declares_all_params):
             unknown.append(path)

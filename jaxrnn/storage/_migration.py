@@ -37,10 +37,18 @@ class _Derived:
         return None
 
 
+class _Step:
+    """A step of a module from `to_torch`, which makes a graph of them when it is opened."""
+
+    def __new__(cls, *fields: Any) -> Any:
+        return fields
+
+
 def open_old_pickles() -> None:
     derived = dict.fromkeys(("Node", "Source", "Wiring"), _Derived)
     removed_modules: dict[str, Any] = {
         "jaxrnn.graph._wiring": {"FrozenDict": _FrozenDict},
+        "jaxrnn.interop._program": {"Step": _Step, "Value": type("Value", (), {})},
         "jaxrnn.layers._wiring": derived,
         "jaxrnn.layers.base": derived | {"Wrapper": Wrapper},
     }

@@ -36,3 +36,4 @@ _FROM_NUMPY = (
 FROM_JAX: dict[str, Any] = {f"jax.nn.{name}": getattr(jax.nn, name) for name in _FROM_NN} | {
     f"jax.numpy.{name}": getattr(jnp, name) for name in _FROM_NUMPY
 }
+FROM_JAX["jax.lax.stop_gradient"] = jax.lax.stop_gradient

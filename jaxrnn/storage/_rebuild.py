@@ -1,10 +1,12 @@
 """Deserializes JSON values into a model and its params. The JSON is treated as untrusted."""
 
 import dataclasses
+import itertools
 import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from jaxrnn._model.protocol import from_batch_first
 from jaxrnn.storage._migration import migrated
 from jaxrnn.storage._names import FROM_JAX, LAYERS
 
@@ -41,8 +43,9 @@ def check_custom(descriptions: list[Any], custom: Mapping[str, Any]) -> None:
 
 
 class Rebuilder:
-    def __init__(self, tensors: dict[str, Any], custom: Mapping[str, Any]):
+    def __init__(self, tensors: dict[str, Any], custom: Mapping[str, Any], batch_first: str):
         self.unused, self._custom = dict(tensors), custom
+        self._batch_first, self._numbers = set(batch_first.split()), itertools.count()
 
     def setting(self, value: Any) -> Any:
         match value:
@@ -72,7 +75,9 @@ class Rebuilder:
                         "It may need a later release."
                     )
                 own = {k: self.setting(v) for k, v in settings.items()}
-                return _build(LAYERS[name], migrated(own))
+                layer = _build(LAYERS[name], migrated(own))
+                is_marked = str(next(self._numbers)) in self._batch_first
+                return from_batch_first(layer) if is_marked else layer
         return self._container(value, self.setting)
 
     def params(self, value: Any) -> Any:

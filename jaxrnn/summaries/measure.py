@@ -33,7 +33,7 @@ def summary(
     memory: bool = False,
     constants: PyTree = None,
     dtype: DType = jnp.float32,
-    time_major: bool = True,
+    time_major: bool | None = None,
     batch_rank: int | None = None,
 ) -> Summary:
     """Describes each layer of `model`, and totals its params. It allocates no weights.

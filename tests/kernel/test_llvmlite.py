@@ -23,9 +23,8 @@ HINT = 'pip install ".[kernel]"'
 @pytest.fixture
 def fresh_llvm(monkeypatch):
     """Forgets that llvmlite has loaded. The real caches come back after the test."""
-    for name in "why_unavailable", "_llvm", "host", "_target", "_engine":
+    for name in "why_unavailable", "_llvm", "host", "_target", "_permanent":
         monkeypatch.setattr(machine, name, functools.cache(getattr(machine, name).__wrapped__))
-    monkeypatch.setattr(machine, "_ADDRESSES", {})
 
 
 @pytest.mark.parametrize(

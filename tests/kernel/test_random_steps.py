@@ -1,5 +1,6 @@
 """The kernel is a compiler, so it is given random programs. Set JAXRNN_RANDOM_STEPS to run more."""
 
+import dataclasses
 import functools
 import os
 import signal
@@ -10,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from guarded import guarded_call
+from compiled_models import MACHINES, assert_matches, by_step
+from guarded import guard_compiled_models, guarded_call
 from random_steps import RandomStep
 from reference import plain_loop
 from support import assert_same_bits
@@ -123,6 +125,52 @@ def test_a_random_step_is_right_and_stays_within_its_buffers(seed, each_width, m
         assert_same_bits(case.results(case.ours, case.dtype), found)  # and so on XLA's own threads
 
 
+@dataclasses.dataclass(frozen=True)
+class RandomCell(rnn.Cell):
+    """A random step on one row, under `vmap`, since its shapes are fixed."""
+
+    seed: int
+
+    @functools.cached_property
+    def one_row(self):
+        return RandomStep(self.seed, ())
+
+    def initial_state(self, params, x, ctx):
+        shapes = self.one_row.state_shapes
+        return [jnp.full((*ctx.batch_shape, *shape), 0.3, "f4") for shape in shapes]
+
+    def step(self, params, state, x, ctx):
+        return jax.vmap(functools.partial(self.one_row, params))(state, x)
+
+
+@pytest.mark.parametrize("seed", range(NUM_STEPS // 2))
+def test_a_random_step_compiles_for_inference(seed, monkeypatch):
+    rng, cell = np.random.default_rng(seed), RandomCell(seed)
+    xs = [rng.normal(0, 0.7, (4, 3, *shape)).astype("f4") for shape in cell.one_row.x_shapes]
+    params = jax.tree.map(lambda p: np.asarray(p, "f4"), cell.one_row.params)
+    # One input array and one output, so that single steps run as a stream.
+    sizes = np.cumsum([x[0, 0].size for x in xs])
+    nodes = [
+        rnn.graph.Function(
+            lambda x: [
+                p.reshape(like.shape[2:]) for p, like in zip(jnp.split(x, sizes), xs, strict=False)
+            ]
+        ),
+        cell,
+        rnn.graph.Function(
+            lambda *y: jnp.concatenate([leaf.ravel().astype("f4") for leaf in jax.tree.leaves(y)])
+        ),
+    ]
+    model, flat = rnn.Stack(nodes), np.concatenate([x.reshape(4, 3, -1) for x in xs], -1)
+    monkeypatch.setattr(machine, "host", lambda: MACHINES[seed % len(MACHINES)])
+    guard_compiled_models(monkeypatch, at_end=seed % 2)
+    compiled = rnn.compile(model, {"1": params}, flat)
+    expected = np.asarray(rnn.apply(model, {"1": params}, flat, backend="xla")[1])
+    assert compiled._steps
+    assert_matches(compiled.apply(flat)[1], expected, 1e-4)
+    assert_matches(by_step(compiled, flat[:, 0]), expected[:, 0], 1e-4)
+
+
 @pytest.mark.parametrize("seed", range(NUM_STEPS // 4))
 def test_a_random_step_takes_little_more_memory_than_the_scan(seed, monkeypatch):
     case = Case(seed, num_steps=1500)
@@ -143,7 +191,7 @@ array = guarded.guarded_copy(numpy.ones(3, "f4"), {at_end}, True)
 print(ctypes.c_float.from_address(array.ctypes.data + 8).value, flush=True)
 ctypes.c_float.from_address(array.ctypes.data + 4 * {index}).value
 """
-    command, folder = [sys.executable, "-c", script], os.path.dirname(__file__)
+    command, folder = [sys.executable, "-c", script], os.path.dirname(os.path.dirname(__file__))
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     assert result.stdout == "1.0\n"
     assert -result.returncode in (signal.SIGSEGV, signal.SIGBUS)

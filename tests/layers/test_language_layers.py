@@ -73,3 +73,17 @@ def test_weight_drop_is_one_mask_on_each_named_matrix_and_keeps_the_kernel():
 def test_bad_settings_raise(build, cause):
     with pytest.raises(ValueError, match=cause):
         jax.eval_shape(lambda: rnn.apply(build(), rnn.init(build(), KEY, IDS), IDS))
+
+
+def test_the_padding_id_has_no_gradient_and_is_saved_only_if_set(tmp_path):
+    model, ids = rnn.Embedding(3, 2, padding_id=1), np.array([0, 1, 1])
+    params = rnn.init(model, jax.random.key(0), ids)
+    gradient = jax.grad(lambda p: rnn.apply(model, p, ids)[1].sum())(params)
+    assert gradient["table"].tolist() == [[1, 1], [0, 0], [0, 0]]
+    assert params["table"].any(axis=1).tolist() == [True, False, True]
+    for layer in model, rnn.Embedding(3, 2):
+        rnn.save(path := tmp_path / "model", layer, params)
+        assert rnn.load(path)[0] == layer
+        assert (b"padding_id" in path.read_bytes()) == (layer is model)
+    with pytest.raises(ValueError, match="padding_id must be less than 3"):
+        rnn.Embedding(3, 2, padding_id=3)

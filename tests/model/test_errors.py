@@ -1,5 +1,7 @@
 """Rule 11: bad input raises ValueError, and the message says what and where."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -140,6 +142,8 @@ def test_lists_are_accepted_wherever_arrays_are():
     ],
 )
 def test_a_flag_for_the_time_axis_must_be_a_boolean(function, arguments, flag, value):
+    if value is None and inspect.signature(function).parameters[flag].default is None:
+        value = "None"  # None is this function's way to say that the flag is not given
     with pytest.raises(ValueError, match=f"{flag} must be True or False"):
         function(*arguments, **{flag: value})
 

@@ -31,8 +31,8 @@ LEVELS = [
     "layers",
     "stack",
     "graph",
-    "_prompts analysis freezing storage summaries testing",
-    "casting forecasting generation interop online",
+    "_inference _prompts analysis freezing storage summaries testing",
+    "casting compiled forecasting generation interop online",
 ]
 SOURCES = {path: path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
 

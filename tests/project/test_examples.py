@@ -159,3 +159,11 @@ def test_a_bad_file_is_explained(run, example, content, cause):
     assert result.returncode == 1
     assert cause in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_denoise_beats_a_linear_filter_and_gives_the_same_outputs_in_c(run, tmp_path):
+    lines = run("denoise.py", "--folder", "my filter").stdout.splitlines()
+    _, linear, ours, from_apply, from_c = (float(line.split()[-1]) for line in lines)
+    assert ours < 0.6 * linear
+    assert max(from_apply, from_c) < 1e-5
+    assert (tmp_path / "my filter/denoiser.h").exists()

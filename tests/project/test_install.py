@@ -51,9 +51,10 @@ def test_the_installed_package_trains_the_readmes_model(package, source, tmp_pat
     (site,) = tmp_path.glob("env/lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
 
-    script = "\n".join([*snippets("README.md"), "print(rnn.__file__)"])
+    export = "rnn.compile(rnn.Pool(), {}, xs).export('.', 'pool', target='wasm32')"
+    script = "\n".join([*snippets("README.md"), export, "print(rnn.__file__)"])
     installed = pathlib.Path(run(python, "-c", script, cwd=tmp_path).splitlines()[-1]).parent
     assert installed == site / "jaxrnn"
     files = [{p.relative_to(f) for p in f.rglob("*.py")} for f in (installed, ROOT / "jaxrnn")]
     assert files[0] == files[1]
-    assert (installed / "py.typed").exists()
+    assert (installed / "py.typed").exists() and (tmp_path / "pool.o").exists()

@@ -12,6 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from compiled_models import by_step
+from guarded import guard_compiled_models
+from optional import require
 from reference import numpy_apply, plain_apply
 from support import (
     NEW_CELLS,
@@ -25,6 +28,7 @@ from support import (
 )
 
 import jaxrnn as rnn
+from jaxrnn._kernel import machine, sizing
 
 NUM_CASES, CASES_PER_PROGRAM = int(os.environ.get("JAXRNN_PROPERTY_CASES", 200)), 10
 # One rounding error. In float64 the reference's own formulas lose a few digits.
@@ -157,7 +161,7 @@ def assert_within_rounding(found, reference, arguments, dtype, rng):
 
     def distances(tree):
         pairs = zip(jax.tree.leaves(tree), expected, strict=True)
-        return np.array([abs(np.asarray(a).astype(b.dtype) - b).max() for a, b in pairs])
+        return np.array([abs(np.asarray(a).astype(b.dtype) - b).max(initial=0) for a, b in pairs])
 
     def jittered(array):
         return array * (1 + error * rng.uniform(-1, 1, array.shape))
@@ -166,7 +170,7 @@ def assert_within_rounding(found, reference, arguments, dtype, rng):
         result = jax.device_get(reference(*arguments))
         assert jax.tree.map(np.shape, found) == jax.tree.map(np.shape, result)
         expected = jax.tree.leaves(result)
-        allowed = error * np.array([max(abs(leaf).max(), 1) for leaf in expected])
+        allowed = error * np.array([abs(leaf).max(initial=1) for leaf in expected])
         assert np.isfinite(allowed).all()
         if not (distances(found) <= allowed).all():
             moves = [distances(reference(*jax.tree.map(jittered, arguments))) for _ in range(32)]
@@ -244,3 +248,104 @@ def test_random_cases(number):
 
     for case in range(CASES_PER_PROGRAM):
         check(np.random.default_rng([number, case]))
+
+
+def random_windows(rng, width):
+    """Layers that read the future or change the time axis."""
+    size, stride = pick(rng, 1, 2, 3), pick(rng, 1, 1, 2, 3)
+    padding = pick(rng, "causal", "same", "valid", (1, 2))
+    return pick(
+        rng,
+        [],
+        [],
+        [rnn.Conv1D(width, size, stride=stride, dilation=pick(rng, 1, 2), padding=padding)],
+        [rnn.Pool1D(pick(rng, "max", "mean"), size, stride=stride)],
+        [rnn.Repeat(rnn.GRU(width), size)],
+        [rnn.Pool(pick(rng, "mean", "max", "first"))],
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_forget_programs")
+@pytest.mark.parametrize("number", range(NUM_CASES // CASES_PER_PROGRAM))
+def test_random_compiled_models(number, monkeypatch):
+    """Against `apply` in float64, which runs one shape: its lengths stand for the smaller ones."""
+    rng = np.random.default_rng([number, 1])
+    width, shape = pick(rng, 2, 4, 10, 18), (11, 5)
+    inner = random_model(rng, width, width, depth=pick(rng, 0, 1, 1, 2))
+    model = rnn.Stack([*random_windows(rng, width), inner, *random_windows(rng, width)])
+    dtype, time_major = pick(rng, "float32", "float32", "float64"), coin(rng)
+    print(model, dtype, f"{time_major=}")
+    threads = pick(rng, 1, 2, 3, 7)
+    monkeypatch.setattr(machine, "num_threads", lambda: threads)
+    monkeypatch.setattr(machine, "CORE_CACHE_BYTES", pick(rng, 8, 2**11, 2**19))
+    monkeypatch.setattr(sizing, "_WORK_PER_THREAD", 1)
+    guard_compiled_models(monkeypatch, at_end=coin(rng))
+
+    def laid_out(array):
+        return array if time_major or array.ndim < 2 else array.swapaxes(0, 1)
+
+    with jax.enable_x64():
+        params = cast(jax.device_get(random_params(model, np.zeros((*shape, width)))), dtype)
+    with jax.enable_x64(dtype == "float64"):
+        compiled = rnn.compile(model, params, np.zeros((1, 1, width), dtype), time_major=time_major)
+
+    @jax.jit
+    def reference(mask, reset, params, xs):
+        flags = {"mask": mask, "backend": "xla"}
+        ys = rnn.apply(model, params, xs, reset=None if model.changes_time else reset, **flags)[1]
+        return ys, rnn.last_output(model, params, xs, **flags)
+
+    def padded(array):
+        sizes = np.subtract(shape, array.shape[:2])
+        return np.pad(array, [*((0, n) for n in sizes), *[(0, 0)] * (array.ndim - 2)])
+
+    def check(steps, rows):
+        given = [n for n in ("mask", "lengths", "reset")[: 3 - model.changes_time] if coin(rng)]
+        marks, is_real, reset = random_marks(rng, (steps, rows), given)
+        xs = rng.normal(size=(steps, rows, width)).astype(dtype)
+        arguments, marks = cast((params, padded(xs)), "float64"), jax.tree.map(laid_out, marks)
+        xs[~is_real] = np.nan
+        ys = laid_out(compiled.apply(laid_out(xs), **marks)[1])
+        marks.pop("reset", None)
+        found = [ys, compiled.last_output(laid_out(xs), **marks)]
+        if is_streamed := not given and not compiled._sequences.why_no_step:
+            found += [by_step(compiled, xs), by_step(compiled, xs[:, 0])]
+
+        def expected(*arguments):
+            whole, last = jax.device_get(reference(padded(is_real), padded(reset), *arguments))
+            own = whole[: len(ys), :rows]
+            assert not whole[len(ys) :].any()
+            return [own, last[:rows], *[own, own[:, 0]] * is_streamed]
+
+        assert all(array.dtype == dtype for array in found)
+        if count := rnn.output_lengths(model, steps):  # without it, no mask says that ys is empty
+            assert len(ys) == count
+            assert_within_rounding(found, expected, arguments, dtype, rng)
+
+    check(*shape)
+    for _ in range(CASES_PER_PROGRAM - 1):
+        check(*rng.integers(1, np.add(shape, 1)))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_forget_programs")
+@pytest.mark.parametrize("number", range(NUM_CASES // CASES_PER_PROGRAM // 2))
+def test_random_onnx_exports(number):
+    runtime, rng = require("onnxruntime"), np.random.default_rng([number, 2])
+    inner = random_model(rng, 3, 3, depth=pick(rng, 0, 1, 2))
+    model = rnn.Stack([rnn.Dense(3), *random_windows(rng, 3), inner, *random_windows(rng, 3)])
+    xs, is_last = rng.normal(size=(40, 4, 2)).astype("f4"), coin(rng)
+    given = {"lengths": np.int32([40, 0, 1, 23])} if coin(rng) else {}
+    print(model, given, f"{is_last=}")
+    params = jax.device_get(random_params(model, xs))
+    proto = rnn.interop.to_onnx(model, params, lengths=bool(given), last_output=is_last)
+    (found,) = runtime.InferenceSession(proto.SerializeToString()).run(None, {"xs": xs} | given)
+
+    def expected(params, xs):
+        options = given | {"backend": "xla"}
+        if is_last:
+            return rnn.last_output(model, params, xs, **options)
+        return rnn.apply(model, params, xs, **options)[1]
+
+    assert_within_rounding(found, expected, cast((params, xs), "float64"), "float32", rng)

@@ -154,7 +154,7 @@ def edited(path, tensors=None, **metadata):
     ("changes", "cause"),
     [
         ({"format": "pt"}, "jaxrnn did not save it"),
-        ({"format_version": "2"}, "format version is '2'.*later release"),
+        ({"format_version": "3"}, "format version is '3'.*later release"),
         ({"model": "{"}, "description of the model is not JSON"),
         ({"model": 3}, "its model must be a layer"),
         ({"model": {"layer": "Mamba", "settings": {}}}, "'Mamba', which this jaxrnn does not know"),
@@ -210,7 +210,7 @@ def test_a_refused_save_leaves_the_earlier_file(path, monkeypatch):
     before, params = path.read_bytes(), random_params(rnn.GRU(2), XS)
     for model, bad, cause in [
         (rnn.GRU(3), params, r"\['w_x'\] of GRU must have shape"),
-        (params, rnn.GRU(2), "model must be a layer"),
+        (params, rnn.GRU(2), r"model\['\w+'\] must be a layer"),
         (nested(60), {}, "nested more than"),
         (Leaky(()), {"key": jax.random.key(0)}, "params/key is an array"),
         (Leaky(HashableDict(rate=0.1)), {}, "would not load again.*hashable"),

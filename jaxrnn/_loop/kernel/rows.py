@@ -240,21 +240,16 @@ class RowAnalysis:
         layout = MatmulLayout(call, own, operand.shape, row_shape(weight, axes))
         if dtype_of(weight) != call.dtype or not is_worth_gemm(call, layout.shape(*layout.forward)):
             return None
-        blocks, height, depth, width = layout.forward
-        order: Any = tuple(layout.axes(other, group) for group in (blocks, depth, width))
-        operand = layout.arranged(own, tn.convert(operand, call.dtype), [*blocks, *height, *depth])
-        matrix = ex.Matrix(weight, axes, order)
-        result = reductions.matmul(operand, matrix, layout.shape(*layout.forward))
-        labels = [*blocks, *height, *width]
-        result = tn.reshape(result, tuple(layout.sizes[label] for label in labels))
-        return tn.broadcast(result, call.shape, labels)  # type: ignore[arg-type]
+        matrix = ex.Matrix(weight, axes, layout.matrix_order)
+        shape = layout.shape(*layout.forward)
+        return layout.result(reductions.matmul(layout.lines(operand), matrix, shape))
 
 
 class MatmulLayout:
     """The labels of a `dot_general`'s axes, by their part in it. Those of size 1 are left out."""
 
     def __init__(self, call: Call, own: int, own_shape: Shape, other_shape: Shape):
-        self.labels = call.signature.inputs
+        self.call, self.own, self.labels = call, own, call.signature.inputs
         first, second = (
             {label: size for label, size in zip(self.labels[i], shape, strict=True) if size != 1}
             for i, shape in ((own, own_shape), (1 - own, other_shape))
@@ -278,6 +273,25 @@ class MatmulLayout:
         order = self.axes(operand, labels)
         units = (axis for axis in range(len(tensor.shape)) if axis not in order)
         return tn.transpose(tensor, [*order, *units])
+
+    @property
+    def matrix_order(self) -> Any:
+        """The axes of the other operand that make up the blocks, the depth and the width."""
+        blocks, _, depth, width = self.forward
+        return tuple(self.axes(1 - self.own, group) for group in (blocks, depth, width))
+
+    def lines(self, operand: Tensor) -> Tensor:
+        """The own operand, with its axes in the order of the blocks, the height and the depth."""
+        blocks, height, depth, _ = self.forward
+        operand = tn.convert(operand, self.call.dtype)
+        return self.arranged(self.own, operand, [*blocks, *height, *depth])
+
+    def result(self, product: Tensor) -> Tensor:
+        """From `[blocks, height, width]` to the axes of the `dot_general`'s result."""
+        blocks, height, _, width = self.forward
+        labels = [*blocks, *height, *width]
+        product = tn.reshape(product, tuple(self.sizes[label] for label in labels))
+        return tn.broadcast(product, self.call.shape, labels)  # type: ignore[arg-type]
 
 
 def is_worth_gemm(call: Call, shape: MatmulShape) -> bool:

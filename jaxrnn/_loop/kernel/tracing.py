@@ -33,10 +33,10 @@ def trace(function: Flat, inputs: list[Var]) -> Trace:
         raise Unsupported("its derivative has a side effect or communicates between devices")
     ops: list[Op] = []
     constants: Values = {}
-    return Trace(ops, constants, append_ops(jaxpr, inputs, ops, constants, _body_of, is_setting))
+    return Trace(ops, constants, append_ops(jaxpr, inputs, ops, constants, body_of, is_setting))
 
 
-def _body_of(eqn: JaxprEqn) -> ClosedJaxpr | None:
+def body_of(eqn: JaxprEqn) -> ClosedJaxpr | None:
     """The body of a call to inline. A custom rule is just a call once derivatives are taken."""
     if eqn.primitive.name == "scan" and 0 < unrolled_size(eqn) <= MAX_OPERATIONS:
         return jax.make_jaxpr(functools.partial(_unrolled, eqn))(*(v.aval for v in eqn.invars))
@@ -59,17 +59,23 @@ def unrolled_size(eqn: JaxprEqn) -> int:
     )
 
 
-def _unrolled(eqn: JaxprEqn, *arguments: Array) -> list[Array]:
+def scan_arguments(eqn: JaxprEqn, arguments: Sequence[Array]) -> tuple[Sequence[Array], ...]:
+    """Divides a scan's arguments into those that are fixed, carried and scanned over."""
     body = eqn.params["jaxpr"]
     # What is scanned over has one more axis outside than in the body, and comes last.
     num_xs = sum(a.ndim > t.ndim for a, t in zip(arguments, body.in_avals, strict=True))
     outputs: list[Any] = [var.aval for var in eqn.outvars]
     num_carried = sum(a.ndim == t.ndim for a, t in zip(outputs, body.out_avals, strict=True))
     first_x = len(arguments) - num_xs
-    fixed, carry = arguments[: first_x - num_carried], arguments[first_x - num_carried : first_x]
-    run, ys = jax.jit(jaxpr_as_fun(body)), {}
+    first_carried = first_x - num_carried
+    return arguments[:first_carried], arguments[first_carried:first_x], arguments[first_x:]
+
+
+def _unrolled(eqn: JaxprEqn, *arguments: Array) -> list[Array]:
+    fixed, carry, sequences = scan_arguments(eqn, arguments)
+    run, ys, num_carried = jax.jit(jaxpr_as_fun(eqn.params["jaxpr"])), {}, len(carry)
     for i in range(eqn.params["length"])[:: -1 if eqn.params["reverse"] else 1]:
-        x = [lax.index_in_dim(xs, i, keepdims=False) for xs in arguments[first_x:]]
+        x = [lax.index_in_dim(xs, i, keepdims=False) for xs in sequences]
         results = run(*fixed, *carry, *x)
         carry, ys[i] = results[:num_carried], results[num_carried:]
     return [*carry, *map(jnp.stack, zip(*(ys[i] for i in sorted(ys)), strict=True))]

@@ -1,6 +1,7 @@
 """Runs a kernel outside XLA, with a guard page on one side of each buffer."""
 
 import concurrent.futures
+import contextlib
 import ctypes
 import functools
 import mmap
@@ -8,7 +9,8 @@ import mmap
 import jax
 import numpy as np
 
-from jaxrnn._kernel import machine
+from jaxrnn._kernel import direct, machine, streams, weights
+from jaxrnn._kernel.builder import BYTE, POINTER, Pointer
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -70,3 +72,57 @@ def guarded_call(body, sizes, arguments, results, aliases, is_long=False):
         run_on_words, types, *map(as_words, arguments), vmap_method="sequential"
     )
     return [words.view(result.dtype) for words, result in zip(found, results, strict=True)]
+
+
+def guard_compiled_models(monkeypatch, at_end):
+    """Gives the code that `compile` makes from now on a guard page beside everything it touches."""
+    scratches = []
+
+    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)
+    def allocate(num_bytes):
+        scratches.append(guarded_copy(np.full(num_bytes, 255, np.uint8), at_end, True))  # NaN
+        return scratches[-1].ctypes.data
+
+    @contextlib.contextmanager
+    def scratch_memory(builder, num_bytes):
+        address = builder.index(ctypes.cast(allocate, ctypes.c_void_p).value)
+        callee, null = address.cast("inttoptr", POINTER), builder.constant(0, POINTER)
+        yield Pointer(builder.call(callee, num_bytes, like=null), BYTE)
+
+    def between_guards(function, arrays, is_written):
+        copies = [guarded_copy(a, at_end, own) for a, own in zip(arrays, is_written, strict=True)]
+        result = function(copies)
+        for array, copy, own in zip(arrays, copies, is_written, strict=True):
+            if own:
+                array[...] = copy
+        scratches.clear()
+        return result
+
+    call, read_by, for_numpy = (
+        direct.DirectKernel.__call__,
+        weights.Weights.read_by,
+        streams.Stream.for_numpy,
+    )
+
+    def call_kernel(self, sizes, arrays):
+        roles = [buffer.role.name for buffer in self.buffers]
+        for array, role in zip(arrays, roles, strict=True):
+            if role == "OUTPUT":
+                array[...] = poison(array)
+        is_written = [role in ("OUTPUT", "STATE") for role in roles]
+        between_guards(functools.partial(call, self, sizes), arrays, is_written)
+
+    def guarded_weights(self, memory):
+        return {key: guarded_copy(a, at_end, False) for key, a in read_by(self, memory).items()}
+
+    def guarded_stream(self, library):
+        function = for_numpy(self, library)
+        return lambda *arguments: between_guards(
+            lambda copies: function(*copies, *arguments[4:]), arguments[:4], [False, True] * 2
+        )
+
+    for module in direct, streams:
+        monkeypatch.setattr(module, "scratch_memory", scratch_memory)
+    monkeypatch.setattr(direct.DirectKernel, "__call__", call_kernel)
+    monkeypatch.setattr(weights.Weights, "read_by", guarded_weights)
+    monkeypatch.setattr(streams.Stream, "for_numpy", guarded_stream)
