@@ -10,6 +10,7 @@ import numpy as np
 from jaxrnn._core.arrays import PyTree, Shape
 from jaxrnn._core.checks import as_array, check_shape
 from jaxrnn._model import Layer
+from jaxrnn._model.protocol import from_batch_first
 from jaxrnn.layers.recurrent import GRU, LSTM
 from jaxrnn.layers.stochastic import Dropout
 from jaxrnn.stack import Bidirectional, Stack
@@ -125,6 +126,11 @@ def stack_layers(layers: Sequence[Converted], dropout: float = 0.0) -> Converted
             entries[f"dropout_{number - 1}"] = Converted(Dropout(dropout), {})
         entries[str(number)] = layer
     return layers[0] if len(layers) == 1 else labelled(entries)
+
+
+def batch_first(converted: Converted) -> Converted:
+    """For a source that takes `[B, T, ...]`: `apply` then asks for `time_major`."""
+    return Converted(from_batch_first(converted.model), converted.params)
 
 
 def on_device(converted: Converted) -> tuple[Layer, PyTree]:

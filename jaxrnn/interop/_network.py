@@ -21,6 +21,7 @@ from jaxrnn._model import Layer
 from jaxrnn.activations import Activation
 from jaxrnn.graph.model import Graph
 from jaxrnn.interop._assemble import Converted, labelled
+from jaxrnn.layers.affine import Affine
 from jaxrnn.layers.convolution import Conv1D
 from jaxrnn.layers.feedforward import Dense
 from jaxrnn.layers.pooling import Pool, Repeat
@@ -82,7 +83,9 @@ def add(
     return Value(node, width, None, first.is_vector, first.is_reversed, time)
 
 
-def add_temporal(path: Path, layer: Layer, params: PyTree, source: Value, **options: Any) -> Value:
+def add_temporal(
+    path: Path, layer: Layer, params: PyTree, source: Value, *others: Value, **options: Any
+) -> Value:
     """Like `add`, for a layer whose result depends on the order of the steps."""
     if source.is_vector:
         raise ValueError(f"{path[-1]!r} needs a sequence, but gets one vector per sequence")
@@ -90,7 +93,7 @@ def add_temporal(path: Path, layer: Layer, params: PyTree, source: Value, **opti
         if layer.output_lengths(lengths := np.ones(1, int)) is not lengths:
             raise ValueError(f"{path[-1]!r} changes the length of a sequence that is reversed")
         layer = Reverse(layer)
-    return add(path, layer, params, source, **options)
+    return add(path, layer, params, source, *others, **options)
 
 
 def activate(path: Path, activation: Activation, source: Value) -> Value:
@@ -98,12 +101,16 @@ def activate(path: Path, activation: Activation, source: Value) -> Value:
 
 
 def affine(
-    path: Path, scale: np.ndarray, offset: np.ndarray, source: Value, **options: Any
+    path: Path,
+    scale: np.ndarray,
+    offset: np.ndarray,
+    source: Value,
+    frozen: tuple[str, ...] = (),
+    **options: Any,
 ) -> Value:
     """`x * scale + offset`, feature by feature."""
-    size = len(scale)
-    params = {"w": scale[None, None], "b": offset}
-    return add(path, Conv1D(size, 1, groups=size), params, source, width=size, **options)
+    params = {"scale": scale, "offset": offset}
+    return add(path, Affine(frozen), params, source, width=len(scale), **options)
 
 
 def batch_norm(

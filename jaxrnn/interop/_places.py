@@ -1,11 +1,17 @@
 """Finds the classic cells in a model, in the order in which other libraries number them."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
+
+from jaxrnn._core.arrays import PyTree
 from jaxrnn._model import Cell, Context, Layer, sublayers
+from jaxrnn.activations import written_out
 from jaxrnn.layers.convolution import Conv1D
+from jaxrnn.layers.masking import SkipMasked
 from jaxrnn.layers.pooling import Pool1D
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman
 from jaxrnn.layers.stochastic import Zoneout
@@ -31,7 +37,7 @@ def innermost(model: Layer) -> Iterator[Place]:
         layer: Any = sub.layer
         if is_twin_pair(layer):
             pairs.add(sub.path)
-        while isinstance(layer, Zoneout):
+        while isinstance(layer, Zoneout | SkipMasked):
             layer = layer.cell
         if sub.is_leaf:
             yield Place(sub.path, layer, sub.path[:-1] if sub.path[:-1] in pairs else sub.path)
@@ -76,3 +82,33 @@ def state_sizes(cell: Classic) -> tuple[int, ...]:
     if isinstance(cell, LSTM):
         return cell.projection_size or cell.hidden_size, cell.hidden_size
     return (cell.hidden_size,)
+
+
+def state_at(place: Place, state: PyTree) -> PyTree:
+    for label in place.path:
+        state = state.get(label) if isinstance(state, dict) else None
+    return state
+
+
+def other_states(model: Layer, state: PyTree) -> list[Any]:
+    """The arrays in the states of the layers that are no classic cells."""
+    places = (place for place in innermost(model) if not isinstance(place.cell, Classic))
+    return jax.tree.leaves([state_at(place, state) for place in places])
+
+
+def normalized(layer: Any) -> Any:
+    """Layers that compute the same become equal."""
+    names = "activation", "gate_activation", "output_activation"
+    changes: dict[str, Any] = {
+        n: written_out(getattr(layer, n)) for n in names if hasattr(layer, n)
+    }
+    if isinstance(layer, LSTM):
+        changes |= {"gate_activations": tuple(map(written_out, layer.gate_activations))}
+        changes |= {"forget_bias": 1.0}
+    return dataclasses.replace(layer, **changes) if changes else layer
+
+
+def lacked_setting(layer: Any, **settings: tuple[Any, ...]) -> str | None:
+    """The first of the layer's settings that is not among the values given for its name."""
+    values = {name: getattr(layer, name, allowed[0]) for name, allowed in settings.items()}
+    return next((f"{k}={value!r}" for k, value in values.items() if value not in settings[k]), None)

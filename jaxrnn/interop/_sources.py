@@ -1,15 +1,17 @@
-"""Helpers for importers: errors that name the file, choosing a network, and warnings."""
+"""Helpers for importers: errors that name the file, choosing a network, and `accept`."""
 
 import contextlib
+import contextvars
 import os
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrnn.interop._assemble import Converted
+
+_DIFFERENCES = contextvars.ContextVar[dict[str, str]]("differences")  # names, by their messages
 
 
 def is_path(source: Any) -> bool:
@@ -28,7 +30,7 @@ def naming_file(source: Any) -> Iterator[None]:
     open(source, "rb").close()  # a missing file stays an OSError
     try:
         yield
-    except (ImportError, Warning):
+    except ImportError:
         raise
     except ValueError as error:
         raise ValueError(f"cannot convert {os.fspath(source)}: {error}") from error
@@ -50,7 +52,7 @@ def pick(networks: Mapping[str, Callable[[], Converted]], name: str | None, hint
         return first()
     with contextlib.suppress(ValueError):
         found = first()
-        if all(_is_copy(found, other()) for other in others):
+        if all(is_copy(found, other()) for other in others):
             return found
     raise ValueError(
         f"there are {len(networks)} recurrent networks in it: pick one of {list(networks)} "
@@ -58,12 +60,32 @@ def pick(networks: Mapping[str, Callable[[], Converted]], name: str | None, hint
     )
 
 
-def _is_copy(one: Converted, other: Converted) -> bool:
+def is_copy(one: Converted, other: Converted) -> bool:
     return one.model == other.model and jax.tree.all(
         jax.tree.map(np.array_equal, one.params, other.params)
     )
 
 
-def warn(message: str) -> None:
-    """Warns of a difference from the source library, which the caller may have to make up for."""
-    warnings.warn(message, stacklevel=2)
+@contextlib.contextmanager
+def accepting(accept: str | Iterable[str], known: Collection[str]) -> Iterator[None]:
+    """Raises at its end unless `accept` names every difference that `differs` was told of."""
+    names = (
+        [accept] if isinstance(accept, str) or not isinstance(accept, Iterable) else list(accept)
+    )
+    if unknown := [name for name in names if not isinstance(name, str) or name not in known]:
+        raise ValueError(f"accept may hold only {sorted(known)}, but holds {unknown[0]!r}")
+    token = _DIFFERENCES.set(found := dict[str, str]())
+    try:
+        yield
+    finally:
+        _DIFFERENCES.reset(token)
+    if refused := [message for message, name in found.items() if name not in names]:
+        raise ValueError(
+            f"the converted model would differ from its source: {'; '.join(refused)}. "
+            f"To convert it even so, pass accept={sorted(set(found.values()))}"
+        )
+
+
+def differs(name: str, message: str) -> None:
+    """Notes a difference from the source. `message` also says how the caller can make up for it."""
+    _DIFFERENCES.get()[message] = name

@@ -18,11 +18,10 @@ from jaxrnn.interop._assemble import (
     on_device,
     single_kernel_lstm,
 )
-from jaxrnn.interop._sources import pick, warn
+from jaxrnn.interop._sources import pick
 from jaxrnn.layers.recurrent import GRU
 
-_LSTM_NAME = re.compile(r"lstm(_?(cell|core|layer))?_?\d*$")
-_HEAD_NAME = re.compile(r"head|out|input|proj|logit|class|linear|dense|fc|mlp|embed|predict")
+_DEFAULT_LSTM_NAME = re.compile(r"(.*/)?lstm(_\d+)?")
 
 
 def from_haiku(params: Mapping[str, Any], *, name: str | None = None) -> tuple[Layer, PyTree]:
@@ -31,17 +30,17 @@ def from_haiku(params: Mapping[str, Any], *, name: str | None = None) -> tuple[L
     It converts one core, and does not need Haiku. For a `DeepRNN`, convert each core by its `name`.
 
     Args:
-        params: what the transformed function's `init` returned. Other modules are left out.
-        name: the core's module, such as `"encoder/lstm"`, if there are several. An LSTM's params
-            look like a linear layer's, so you also need this if the module's name lacks "lstm", or
-            suggests an output head, as "lstm_head" does.
+        params: what the transformed function's `init` returned.
+        name: the core's module, such as `"encoder/lstm"`. It is needed if there are other modules,
+            which are then left out. An LSTM's params look like a linear layer's, so it is also
+            needed for an LSTM that does not have Haiku's default name.
 
     Returns:
         An `LSTM`, or a `GRU` with `reset_after=False`, from `[T, B, I]` to `[T, B, H]`, and its
             params. The 1 that Haiku adds to the forget gate at run time is part of `b`.
 
     Raises:
-        ValueError: if there is no such core, or there are several and no `name`.
+        ValueError: if there is no such core, or `name` is needed and not given.
 
     Examples:
         >>> weights = {"lstm/linear": {"w": jnp.ones((5, 8)), "b": jnp.zeros(8)}}
@@ -56,26 +55,19 @@ def from_haiku(params: Mapping[str, Any], *, name: str | None = None) -> tuple[L
         parent = path.removesuffix("/linear")
         if set(own) == {"w_i", "w_h", "b"}:
             networks[path] = functools.partial(_gru, own, path)
-        elif parent != path and (parent == name or _looks_like_lstm(params, parent)):
-            networks[parent] = functools.partial(_lstm, params, parent, parent == name)
-    return on_device(pick(networks, name, f"the modules are {list(params)}"))
+        elif parent != path and (parent == name or _DEFAULT_LSTM_NAME.fullmatch(parent)):
+            networks[parent] = functools.partial(_lstm, params, parent)
+    if name is None and networks and len(params) > 1:
+        raise ValueError(
+            f"the params have the modules {list(params)}, and only one core can be converted: "
+            f"pick one of {list(networks)} with name=..."
+        )
+    hint = f"the modules are {list(params)}. For an LSTM with a name of its own, pass name=..."
+    return on_device(pick(networks, name, hint))
 
 
-def _inside(params: Mapping[str, Any], path: str) -> list[str]:
-    return [other for other in params if other.startswith(f"{path}/")]
-
-
-def _looks_like_lstm(params: Mapping[str, Any], path: str) -> bool:
-    name = path.rpartition("/")[2].lower()
-    is_head = _HEAD_NAME.search(name) and not _LSTM_NAME.search(name)
-    return "lstm" in name and not is_head and len(_inside(params, path)) == 1
-
-
-def _lstm(params: Mapping[str, Any], path: str, is_named: bool) -> Converted:
-    if not (is_named or _LSTM_NAME.search(path.lower())):
-        warn(f"{path!r} is assumed to be an LSTM from its name. If it is one, pass name={path!r}")
-    own = params[f"{path}/linear"]
-    inner = _inside(params, path)
+def _lstm(params: Mapping[str, Any], path: str) -> Converted:
+    own, inner = params[f"{path}/linear"], [key for key in params if key.startswith(f"{path}/")]
     if len(inner) > 1 or set(own) != {"w", "b"}:
         raise ValueError(
             f"{path!r} is not an hk.LSTM, which has only 'w' and 'b': it holds {inner}"

@@ -14,12 +14,12 @@ from jaxrnn._core.extras import require
 from jaxrnn._model import Layer
 from jaxrnn.interop._assemble import widened
 from jaxrnn.interop._places import (
-    Classic,
     Place,
     by_layer,
-    innermost,
     is_uniform,
+    other_states,
     recurrent_cells,
+    state_at,
     state_sizes,
 )
 from jaxrnn.layers.recurrent import LSTM, LSTMState
@@ -178,16 +178,9 @@ def _together(framework: str, array: np.ndarray, group: list[Place]) -> np.ndarr
     return np.ascontiguousarray(array.swapaxes(0, 1)) if framework == "onnx_layout_1" else array
 
 
-def _at(place: Place, state: PyTree) -> PyTree:
-    for label in place.path:
-        state = state.get(label) if isinstance(state, dict) else None
-    return state
-
-
 def _other_states(model: Layer, state: PyTree) -> list[np.ndarray]:
-    """Those of the layers that are no classic cells, as `to_onnx` takes them."""
-    own = [_at(place, state) for place in innermost(model) if not isinstance(place.cell, Classic)]
-    leaves = map(np.asarray, jax.tree.leaves(own))
+    """As `to_onnx` takes them."""
+    leaves = map(np.asarray, other_states(model, state))
     return [
         np.array(part)
         for x in leaves
@@ -196,7 +189,7 @@ def _other_states(model: Layer, state: PyTree) -> list[np.ndarray]:
 
 
 def _own_state(place: Place, state: PyTree) -> list[np.ndarray]:
-    state = _at(place, state)
+    state = state_at(place, state)
     arrays = [widened(leaf, "state") for leaf in _leaves(state)]
     if tuple(a.shape[-1] for a in arrays if a.ndim) != state_sizes(place.cell):
         raise ValueError(f"state does not fit {place.name}, for which it has {describe(state)}")

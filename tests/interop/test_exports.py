@@ -1,6 +1,8 @@
 """`to_onnx` in onnxruntime and `to_torch` in PyTorch, against `apply`."""
 
 import io
+import pathlib
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -151,7 +153,17 @@ BY_STEP = {
         ]
     ),
     "tied": rnn.Tied(
-        rnn.Embedding(7, 2), rnn.WeightDrop(rnn.Stack([rnn.Conv1D(2, 2), rnn.GRU(2)]), 0.1)
+        rnn.Embedding(7, 2, padding_id=1),
+        rnn.WeightDrop(rnn.Stack([rnn.Conv1D(2, 2), rnn.GRU(2)]), 0.1),
+    ),
+    "converted": rnn.Stack(
+        [
+            rnn.Affine(),
+            rnn.Dense(1, activation="relu"),  # its zeros are then masked
+            graph.Function(jax.lax.stop_gradient),
+            rnn.Masking(),
+            rnn.SkipMasked(rnn.LSTM(2)),
+        ]
     ),
 }
 
@@ -211,6 +223,14 @@ def test_torch_with_lengths_and_state(case):
         found, found_end = module(inputs, start, lengths)
     as_numpy = jax.tree.map(lambda y: y.detach().numpy(), found)
     assert_close((state_from("torch", model, found_end), as_numpy), (end, ys), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["tagger", "graph", "merges", "tied"])
+def test_a_torch_network_that_a_release_pickled_runs_as_it_did(name):
+    path = pathlib.Path(__file__).parent.parent / "data" / "release_2_torch.pickle"
+    module, arguments, expected = pickle.loads(path.read_bytes())[name]
+    for opened in module, pickle.loads(pickle.dumps(module)):
+        torch.testing.assert_close(opened(*arguments), expected)
 
 
 def test_a_torch_network_trains_shares_weights_and_pickles():
@@ -325,8 +345,8 @@ def constants(name):
         ([to_torch], rnn.GRU(2, recurrent_dropout=0.1), "recurrent_dropout=0.1"),
         ([to_torch], rnn.LSTM(2, projection_size=2), "projection_size=2"),
         ([to_onnx], rnn.Elman(2, activation=jax.scipy.special.gammaln), "uses lgamma"),
-        ([to_onnx, to_torch], rnn.Repeat(rnn.GRU(2), 2), ""),
-        ([to_onnx, to_torch], graph.Reshape([1, 2]), ""),
+        ([to_torch], rnn.Repeat(rnn.GRU(2), 2), ""),
+        ([to_torch], graph.Reshape([1, 2]), ""),
         ([to_torch], rnn.LSTM(2, peepholes="all"), "peepholes='all'"),
         ([to_torch], rnn.LSTM(2, cell_clip=1.0), "cell_clip=1.0"),
         ([to_torch], rnn.LSTM(2, layer_norm=True), "layer_norm=True"),
@@ -349,7 +369,7 @@ def test_what_the_target_lacks_is_named(exporters, layer, cause):
 
 def test_params_that_do_not_fit_are_refused():
     model = rnn.Stack([rnn.GRU(2), rnn.GRU(2)])
-    with pytest.raises(ValueError, match="GRU '1' expects 3 input features, but gets 2"):
+    with pytest.raises(ValueError, match=r"params\['1'\]\['w_x'\] expects 3 input features"):
         to_onnx(model, dict.fromkeys("01", random_params(rnn.GRU(2), XS)))
     with pytest.raises(ValueError, match=r"params\['w'\] must be real"):
         to_torch(rnn.Dense(1, bias=False), {"w": [[1j]]})

@@ -28,7 +28,7 @@ def _others_broadcast():
 def check(framework, converted, start, end, ys):
     model, params = converted
     state = state_from(framework, model, start)
-    state, found = rnn.apply(model, params, XS, state=state, lengths=LENGTHS)
+    state, found = rnn.apply(model, params, XS, state=state, lengths=LENGTHS, time_major=True)
     assert_close((state_to(framework, model, state), found), (end, ys * MASK), 1e-5)
 
 
@@ -78,14 +78,46 @@ def test_a_linen_cell_alone_with_boxed_params():
     assert_close(rnn.step(model, params, h, XS[0]), cell.apply(variables, h, XS[0]), 1e-5)
 
 
-def test_what_flax_does_by_itself_is_mentioned():
+def test_what_flax_does_by_itself_must_be_accepted():
     cell = linen.GRUCell(H, carry_init=linen.initializers.ones)
-    variables = cell.init(KEY, normal(B, H), XS[0])
-    with (
-        pytest.warns(UserWarning, match="carry_init"),
-        pytest.warns(UserWarning, match="in reverse order"),
+    module = linen.RNN(cell, reverse=True, time_major=True)
+    variables = module.init(KEY, XS)
+    for accept, cause in ((), "'carry_init', 'reverse'"), ("reverse", "has a carry_init"):
+        with pytest.raises(ValueError, match=cause):
+            from_flax(module, variables, accept=accept)
+    converted = from_flax(module, variables, accept=["reverse", "carry_init"])
+    ys = rnn.apply(*converted, XS, state=np.ones((B, H), "f"))[1]
+    assert_close(ys[::-1], module.apply(variables, XS), 1e-5)
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+def test_a_batch_first_flax_module_asks_for_time_major(time_major):
+    one, other = (nnx.RNN(nnx.GRUCell(N, H, rngs=nnx.Rngs(i)), time_major=True) for i in range(2))
+    both = nnx.Bidirectional(one, other, time_major=time_major)
+    for module in both, nnx.RNN(one.cell, time_major=time_major):
+        if time_major:
+            assert_close(rnn.apply(*from_flax(module), XS)[1], module(XS), 1e-5)
+        else:
+            with pytest.raises(ValueError, match="time_major=False"):
+                rnn.apply(*from_flax(module), XS)
+
+
+def test_a_merge_fn_is_read_and_not_tried():
+    def merge_of(function):
+        return from_flax(nnx.Bidirectional(one, other, merge_fn=function))[0].merge
+
+    one, other = (nnx.RNN(nnx.GRUCell(N, H, rngs=nnx.Rngs(i))) for i in range(2))
+    plain = jnp.add, jnp.multiply, lambda a, b: (a + b) / 2, lambda a, b: jnp.concatenate([a, b], 2)
+    assert list(map(merge_of, plain)) == ["sum", "mul", "mean", "concat"]
+    for function in (
+        lambda a, b: jnp.clip(a + b, -1000, 1000),
+        lambda a, b: (a + b)[:, :100],
+        lambda a, b: a + b if a.shape[1] < 100 else a,
+        lambda a, b: a + jax.lax.stop_gradient(b),
+        lambda a, b: jnp.concatenate([b, a], -1),
     ):
-        from_flax(linen.RNN(cell, reverse=True), variables)
+        with pytest.raises(ValueError, match="merge_fn"):
+            merge_of(function)
 
 
 def test_what_flax_modules_cannot_be_reproduced():
@@ -98,7 +130,17 @@ def test_what_flax_modules_cannot_be_reproduced():
         FLAX["sum"](linen, lambda _: linen.GRUCell(H)),
     )
     adapted.dense_i = nnx.LoRALinear(N, 3 * H, lora_rank=1, rngs=nnx.Rngs(0))
+    rounding, learned = (nnx.GRUCell(N, H, rngs=nnx.Rngs(0)) for _ in range(2))
+    rounding.dense_h.dot_general = lambda *args, **kwargs: jax.lax.dot_general(*args).round()
+    learned.activation_fn = nnx.data(nnx.PReLU())
+    own = linen.GRUCell(H).init(KEY, normal(H), normal(N))["params"]
     for arguments, cause in [
+        ((rounding,), "dense_h has its own dot_general"),
+        ((learned,), "activation_fn is a module"),
+        ((linen.GRUCell(H), own | {"head": {}}), r"also have \['head'\]"),
+        ((linen.GRUCell(H), own | {"ir": own["ir"] | {"lora": 0}}), r"also have \['lora'\]"),
+        ((linen.RNN(linen.GRUCell(H)), {"cell": own, "head": {}}), r"also have \['head'\]"),
+        ((both, {"forward_rnn": own, "backward_rnn": own, "head": {}}), r"also have \['head'\]"),
         ((adapted,), "dense_i must be a Linear, but is a LoRALinear"),
         ((both, linen.GRUCell(H).init(KEY, normal(H), normal(N))), "pass {'forward_rnn'"),
         ((linen.GRUCell(H),), "a linen module and its params"),
@@ -133,23 +175,26 @@ def test_haiku_among_other_modules(kind):
 
     start = hk.LSTMState(*normal(2, B, H)) if kind == "LSTM" else normal(B, H)
     params = randomized(network.init(KEY, XS[0], start))
+    with pytest.raises(ValueError, match=rf"'linear'.*pick one of \['{kind.lower()}'\]"):
+        from_haiku(params)
     check(
         "haiku",
-        from_haiku(params),
+        from_haiku(params, name=kind.lower()),
         start,
         *by_step(functools.partial(network.apply, params), start),
     )
 
 
-def test_a_haiku_head_is_not_taken_for_an_lstm():
+def test_only_haikus_default_name_shows_an_lstm():
     linear = {"w": normal(5, 8), "b": normal(8)}
-    with pytest.raises(ValueError, match="no recurrent network"):
-        from_haiku({"lstm_head/linear": linear})
-    with pytest.warns(UserWarning, match="assumed to be an LSTM from its name"):
-        assert from_haiku({"lstm_a/linear": linear})[0] == rnn.LSTM(2)
-    assert from_haiku({"output_lstm_1/linear": linear, "lstm_head/linear": linear})[0] == rnn.LSTM(
-        2
-    )
+    for name in "lstm", "lstm_1", "encoder/~/lstm":
+        assert from_haiku({f"{name}/linear": linear})[0] == rnn.LSTM(2)
+    for name in "lstm_head", "lstm_a", "after_lstm", "lstm/gate":
+        with pytest.raises(ValueError, match=r"no recurrent network.*pass name="):
+            from_haiku({f"{name}/linear": linear})
+        assert from_haiku({f"{name}/linear": linear}, name=name)[0] == rnn.LSTM(2)
+    with pytest.raises(ValueError, match="pick one of"):  # two layers, although they are equal
+        from_haiku({"lstm/linear": linear, "lstm_1/linear": linear})
 
 
 def test_haiku_networks_are_picked_by_name():
@@ -167,7 +212,7 @@ def test_haiku_networks_are_picked_by_name():
         "lstm_net/linear": params["own/linear"],
         "lstm_net/lstm/linear": params["lstm/linear"],
     }
-    assert from_haiku(nested)[0] == rnn.LSTM(2)
+    assert from_haiku(nested, name="lstm_net/lstm")[0] == rnn.LSTM(2)
     with pytest.raises(ValueError, match=r"no recurrent network.*'own/linear'"):
         from_haiku({"own/linear": params["own/linear"]})
 

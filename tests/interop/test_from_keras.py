@@ -2,22 +2,24 @@
 
 import io
 import json
+import pathlib
 import subprocess
 import sys
-import warnings
+import venv
 import zipfile
 
 import jax
 import numpy as np
 import pytest
 from optional import require
-from support import assert_close, assert_same_bits, normal, randomized
+from support import assert_close, assert_same_bits, each, normal, randomized
 
 import jaxrnn as rnn
 from jaxrnn.interop import from_keras, state_from, state_to
 
 keras = require("keras")
 L = keras.layers
+pytestmark = pytest.mark.filterwarnings("error:::jaxrnn", "ignore:.*with a mask attached")
 B, T, N, H = 3, 5, 2, 4
 XS, MASK = normal(B, T, N), np.array([[1] * 5, [1, 1, 0, 0, 0], [0, 1, 0, 1, 1]], bool)
 FULL = {"return_sequences": True, "return_state": True}
@@ -118,14 +120,87 @@ def test_a_classifier_with_its_own_mask(tmp_path):
     model.set_weights(randomized(model.get_weights()))
     model.compile("adam", "mse")
     model.optimizer.build(model.trainable_weights)
-    with pytest.warns(UserWarning, match=r"'words' has mask_zero.*mask="):
-        ours, params = both_forms(model, tmp_path)
+    ours, params = both_forms(model, tmp_path)
     ids = (1 + np.arange(B * T).reshape(B, T) % 8) * MASK
+    assert_close(rnn.last_output(ours, params, ids, time_major=False), model(ids), 1e-5)
     found = rnn.last_output(ours, params, ids, mask=ids != 0, time_major=False)
-    # Row by row, since Keras 3.16 loses its own mask after a recurrent layer, and warns of that.
-    with warnings.catch_warnings(action="ignore"):
-        expected = np.vstack([model(row[row != 0][None]) for row in ids])
-    assert_close(found, expected, 1e-5)
+    assert_close(found, np.vstack([model(row[row != 0][None]) for row in ids]), 1e-5)
+
+
+SEQUENCES = {"return_sequences": True}
+AFTER_A_MASK = {
+    "lstm": lambda: [L.LSTM(H)],
+    "convolution": lambda: [L.Conv1D(3, 2), L.LSTM(H)],
+    "tagger": lambda: [L.GRU(H, dropout=0.1, **SEQUENCES), L.Dense(2)],
+    "stack": lambda: [L.LSTM(H, **SEQUENCES), L.GRU(H)],
+    "cells": lambda: [L.RNN([L.GRUCell(3, dropout=0.1), L.LSTMCell(H)], **SEQUENCES)],
+    "zeros": lambda: [L.SimpleRNN(H, zero_output_for_mask=True, **SEQUENCES)],
+    "two_way": lambda: [L.Dense(3), L.Bidirectional(L.LSTM(H))],
+    "two_way_maximum": lambda: [L.Bidirectional(L.GRU(H, **SEQUENCES)), L.GlobalMaxPooling1D()],
+    "backwards": lambda: [L.GRU(H, go_backwards=True)],
+    "mean": lambda: [L.Dense(3), L.GlobalAveragePooling1D()],
+    "rms_norm": lambda: [L.RMSNormalization(), L.GRU(H)],
+}
+
+
+@each("make", AFTER_A_MASK, quick=["lstm", "convolution", "tagger"])
+@pytest.mark.parametrize("reads_ids", [False, True])
+def test_a_mask_reaches_the_layers_that_it_reaches_in_keras(make, reads_ids):
+    if reads_ids:
+        first, xs = (
+            L.Embedding(9, 3, mask_zero=True),
+            (1 + np.arange(B * T).reshape(B, T) % 8) * MASK,
+        )
+    else:
+        first, xs = L.Masking(-9.0), np.where(MASK[..., None], XS, np.float32(-9))
+    theirs = built(keras.Sequential([first, *make()]), (None, None, *xs.shape[2:]))
+    expected, ours = np.asarray(theirs(xs)), from_keras(theirs)
+    if expected.ndim == 2:
+        assert_close(rnn.last_output(*ours, xs, time_major=False), expected, 1e-5)
+    else:
+        assert_close(rnn.apply(*ours, xs, time_major=False)[1], expected, 1e-5)
+
+
+def test_a_masked_model_takes_keras_state_and_keras_mask():
+    theirs, xs = sequential(L.Masking(), lstm := L.LSTM(H, **SEQUENCES)), XS * MASK[..., None]
+    model, params = from_keras(theirs)
+    start = list(normal(2, B, H))
+    options = {"state": state_from("keras", model, start), "time_major": False}
+    expected = lstm(xs, initial_state=start, mask=MASK)
+    assert_close(rnn.apply(model, params, xs, **options)[1], expected, 1e-5)
+    found = rnn.apply(model, params, xs, mask=MASK, **options)[1]
+    assert_close(found, expected * MASK[..., None], 1e-5)
+
+
+def test_apply_asks_for_time_major():
+    for theirs in built(L.GRU(H)), sequential(L.Masking(), L.GRU(H)):
+        for run in rnn.apply, rnn.last_output:
+            with pytest.raises(ValueError, match="time_major=False"):
+                run(*from_keras(theirs), XS)
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".h5"])
+def test_stateful_must_be_accepted(suffix, tmp_path):
+    layer = L.LSTM(H, stateful=True, **SEQUENCES)
+    theirs = built(keras.Sequential([layer]), (B, None, N))
+    theirs.save(path := tmp_path / f"m{suffix}")
+    for source in theirs, path:
+        with pytest.raises(ValueError, match=r"is stateful.*accept=\['stateful'\]"):
+            from_keras(source)
+    ours, state = from_keras(path, accept="stateful"), None
+    for _ in range(2):
+        state, ys = rnn.apply(*ours, XS, state=state, time_major=False)
+        assert_close(ys, theirs(XS), 1e-5)
+
+
+def test_a_batch_norm_with_a_large_mean_survives_half_precision():
+    theirs = sequential(L.BatchNormalization())
+    theirs.set_weights([np.full(N, value, "f") for value in (1, 0, 1013, 36)])
+    model, params = from_keras(theirs)
+    xs = (1013 + 6 * XS).astype(np.float16)
+    ys = rnn.apply(model, rnn.cast(model, params, np.float16), xs, time_major=False)[1]
+    assert ys.dtype == np.float16
+    assert_close(ys, theirs(xs.astype("f")), 1e-3)
 
 
 def test_twelve_layers_of_one_shape_keep_their_order(tmp_path):
@@ -152,8 +227,9 @@ def test_layers_after_go_backwards_read_the_reversed_sequence():
     model = sequential(
         L.GRU(H, go_backwards=True, return_sequences=True), L.LSTM(H, return_sequences=True)
     )
-    with pytest.warns(UserWarning, match="in reverse order"):
-        ours, params = from_keras(model)
+    with pytest.raises(ValueError, match=r"in reverse order.*accept=\['go_backwards'\]"):
+        from_keras(model)
+    ours, params = from_keras(model, accept=["go_backwards"])
     assert_close(rnn.apply(ours, params, XS, time_major=False)[1][:, ::-1], model(XS), 1e-5)
     model.add(L.Bidirectional(L.GRU(2)))
     assert_close(rnn.last_output(*from_keras(model), XS, time_major=False), model(XS), 1e-5)
@@ -202,6 +278,14 @@ def quantised():
         (lambda: sequential(L.GRU(H), L.ReLU(threshold=1)), "has a threshold"),
         (lambda: sequential(L.Dense(2, lora_rank=1)), "lora_rank"),
         (quantised, "quantized"),
+        (lambda: sequential(L.GlobalMaxPooling1D(keepdims=True)), "keepdims=True"),
+        (lambda: sequential(L.Conv1D(2, 1), L.LayerNormalization(rms_scaling=True)), "rms_scaling"),
+        (lambda: sequential(L.Masking(), L.Softmax()), "mask of its steps"),
+        (lambda: sequential(L.Masking(), L.GRU(H, zero_output_for_mask=True)), "zero_output_for"),
+        (
+            lambda: keras.Sequential([keras.Input((None,)), L.Masking(1), L.Embedding(3, 2)]),
+            "reads ids that a layer has computed",
+        ),
         (one_relu_twice, "uses 'r' 2 times"),
         (lambda: built(L.LayerNormalization(2, 1e-5), (None, 4, 5, N)), r"has axis=\[?2"),
         (branching, "is called with initial_state"),
@@ -252,6 +336,8 @@ def test_a_file_reaches_nothing_outside_itself_and_damage_is_named(tmp_path):
             "is a custom class",
         ),
         ("config.json", lambda c: c.replace(b'"units": 2', b'"units": 3'), r"shape \(2, 3\)"),
+        ("config.json", lambda c: c.replace(b'"units"', b'"gain": 0, "units"'), "has gain=0"),
+        ("config.json", lambda c: c.replace(b'"float32"', b'"int32"'), "has dtype='int32'"),
         ("config.json", lambda c: c + b" " * 2**24, "would unpack to"),
         ("config.json", lambda _: b"[]", "damaged"),
         (
@@ -269,4 +355,42 @@ def test_a_file_reaches_nothing_outside_itself_and_damage_is_named(tmp_path):
     subprocess.run([sys.executable, "-c", script, path], check=True)
     path.write_bytes(path.read_bytes()[:-50])
     with pytest.raises(ValueError, match=r"m\.keras: it is neither a complete"):
+        from_keras(path)
+
+
+OLDER = pathlib.Path(__file__).parent.parent / "data" / "older_files"
+
+
+def test_a_mask_after_a_loop_must_be_accepted_from_a_keras_that_is_too_new(tmp_path):
+    sequential(L.Masking(), L.GRU(H, **SEQUENCES), L.GRU(H)).save(path := tmp_path / "m.keras")
+    newer = rewritten(path, "metadata.json", lambda _: json.dumps({"keras_version": "3.99.0"}))
+    with pytest.raises(ValueError, match=r"passes on its mask.*accept=\['mask'\]"):
+        from_keras(newer)
+
+
+def test_h5py_may_be_found_through_sys_path_alone(tmp_path, monkeypatch):
+    venv.create(tmp_path, symlinks=True)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "bin" / "python"))
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    assert "GRU(" in repr(from_keras(OLDER / "keras2_gru.h5")[0])
+    (tmp_path / "h5py.py").write_text("raise ImportError('it is broken')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ImportError, match=r"(?s)cannot import h5py.*it is broken"):
+        from_keras(OLDER / "keras2_gru.h5")
+
+
+@pytest.mark.slow
+def test_a_busy_machine_does_not_make_a_file_damaged(tmp_path, monkeypatch):
+    waits = "h5py.File = lambda *args, File=h5py.File: time.sleep(4) or File(*args)"
+    (tmp_path / "sitecustomize.py").write_text(f"import h5py, time; {waits}")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "GRU(" in repr(from_keras(OLDER / "keras2_gru.h5")[0])
+
+
+def test_weights_alone_must_go_back_to_the_keras_that_wrote_them(tmp_path):
+    with require("h5py").File(path := tmp_path / "weights.h5", "w") as file:
+        file.attrs["keras_version"] = "2.2.4"
+    with pytest.raises(
+        ValueError, match=r"into their model in Keras 2\.2\.4.*recurrent_activation"
+    ):
         from_keras(path)

@@ -1,12 +1,13 @@
 """`from_onnx` against onnxruntime, on nodes built here and on PyTorch's exports."""
 
+import os
 import pathlib
 import warnings
 
 import numpy as np
 import pytest
 from optional import require
-from support import assert_close, assert_same_bits, normal
+from support import assert_close, assert_same_bits, normal, random_params
 
 import jaxrnn as rnn
 from jaxrnn.interop import from_onnx, from_torch, state_from, state_to
@@ -14,6 +15,7 @@ from jaxrnn.interop import from_onnx, from_torch, state_from, state_to
 onnx, runtime = require("onnx"), require("onnxruntime")
 helper, make_node = onnx.helper, onnx.helper.make_node
 T, B, N, H = 5, 3, 2, 4
+OLDER_FILES = pathlib.Path(__file__).parent.parent / "data" / "older_files"
 XS, LENGTHS = normal(T, B, N), np.array([3, 5, 1], np.int32)
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 
@@ -23,17 +25,22 @@ def tensors(**arrays):
 
 
 def graph_of(nodes, inputs, outputs, arrays):
-    def declared(name):
+    def typed(name):
         return helper.make_tensor_value_info(name, {"lens": 6, "flag": 9}.get(name, 1), None)
 
     return helper.make_graph(
-        nodes, "g", [*map(declared, inputs)], [*map(declared, outputs)], tensors(**arrays)
+        nodes, "g", [*map(typed, inputs)], [*map(typed, outputs)], tensors(**arrays)
     )
 
 
 def model_of(nodes, inputs, outputs, arrays):
     graph = graph_of(nodes, inputs, outputs, arrays)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def declared(proto, *shape):
+    proto.graph.input[0].CopyFrom(helper.make_tensor_value_info("x", 1, shape))
+    return proto
 
 
 def weights(kind, ways=1, width=N, tag=""):
@@ -141,6 +148,8 @@ def test_layout_1(kind):
     y, h = evaluator.run(None, {"x": XS.swapaxes(0, 1), **start})
 
     model, params = from_onnx(proto)
+    with pytest.raises(ValueError, match="time_major"):
+        rnn.apply(model, params, XS.swapaxes(0, 1))
     state = state_from("onnx_layout_1", model, list(start.values()))
     state, ys = rnn.apply(model, params, XS.swapaxes(0, 1), state=state, time_major=False)
     assert_close((ys, state_to("onnx_layout_1", model, state)[0]), (y[:, :, 0], h), 1e-5)
@@ -177,29 +186,83 @@ def test_pytorchs_exports_among_other_layers(tmp_path, kind, options, export):
     tagger = Tagger().eval()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(tagger, (torch.ones(9, 2, 7),), tmp_path / "m.onnx", **export)
-    (model, params), (expected_model, expected) = from_onnx(tmp_path / "m.onnx"), from_torch(tagger)
+    with pytest.raises(ValueError, match=r"operators \['Add', 'MatMul', 'Softmax'\]") as refusal:
+        from_onnx(tmp_path / "m.onnx")
+    model, params = from_onnx(tmp_path / "m.onnx", name=str(refusal.value).split("'")[-2])
+    expected_model, expected = from_torch(tagger.rnn)
     assert model == expected_model
     assert_same_bits(params, expected)
 
 
-@pytest.mark.parametrize(
-    ("forward", "operator"),
-    [
-        (lambda lstm, xs: lstm(xs)[1][0][-1].tanh(), "Tanh"),
-        (lambda lstm, xs: lstm(xs)[1][1][-1], "Gather"),
-        (lambda lstm, xs: ((found := lstm(xs))[0], found[1][0].exp()), "Exp"),
-        (lambda lstm, xs: lstm(xs.long().float())[0], "Cast"),
-        (lambda lstm, xs: lstm(xs.reshape(2, 9, N))[0], "Reshape"),
-    ],
-)
-def test_work_on_the_final_state_or_disguised_as_layout_is_mentioned(forward, operator, tmp_path):
+def exported(forward, path, *more, options=(), **export):
+    """`forward(lstm, xs)` as PyTorch exports it, for an input of shape [9, 2, N]."""
     torch = require("torch")
-    module = type("Net", (torch.nn.Module,), {"forward": lambda m, xs: forward(m.lstm, xs)})()
-    module.lstm = torch.nn.LSTM(N, H)
+    torch.manual_seed(0)
+    module = type("Net", (torch.nn.Module,), {"forward": lambda m, *a: forward(m.lstm, *a)})()
+    module.lstm = torch.nn.LSTM(N, H, **dict(options))
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(module, (torch.ones(9, 2, N),), tmp_path / "m.onnx", dynamo=False)
-    with pytest.warns(UserWarning, match=rf"operators \['{operator}'\] around it are left out"):
-        from_onnx(tmp_path / "m.onnx")
+        example = torch.ones(9, 2, N), *map(torch.tensor, more)
+        torch.onnx.export(
+            module, example, path, dynamo=False, input_names=["x", "lens"][: len(example)], **export
+        )
+    return onnx.load(path)
+
+
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [
+        (lambda lstm, xs: lstm(xs)[1][0][-1].tanh(), "'Tanh'"),
+        (lambda lstm, xs: lstm(xs)[1][1][-1], "only a part of the final state"),
+        (lambda lstm, xs: ((found := lstm(xs))[0], found[1][0].exp()), "'Exp'"),
+        (lambda lstm, xs: ((found := lstm(xs))[0], found[1][0][..., 1:]), "selects"),
+        (lambda lstm, xs: lstm(xs.long().float())[0], "'Cast'"),
+        (lambda lstm, xs: lstm(xs.reshape(2, 9, N))[0], "'Reshape'"),
+        (lambda lstm, xs: lstm(xs)[0].reshape(2, 9, H), "'Reshape'"),
+        (lambda lstm, xs: lstm(xs)[0][0], "'Gather'"),
+        (lambda lstm, xs: lstm(xs)[0].flip(2), "reorders features"),
+        (lambda lstm, xs: lstm(xs)[0].transpose(0, 1), "axes in another order"),
+        (lambda lstm, xs: lstm(xs.permute(0, 2, 1))[0], r"input is not \[T, B, I\]"),
+        (lambda lstm, xs: lstm(xs.flip(1))[0], "a reordering"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_work_on_the_final_state_or_disguised_as_layout_is_refused(forward, cause, tmp_path):
+    proto = exported(forward, tmp_path / "m.onnx")
+    with pytest.raises(ValueError, match=f"{cause}.* pass name='/lstm/LSTM'"):
+        from_onnx(proto)
+    assert from_onnx(proto, name="/lstm/LSTM")[0] == rnn.LSTM(H)
+
+
+def packed(lstm, xs, lengths):
+    utils = require("torch").nn.utils.rnn
+    ys, _ = lstm(utils.pack_padded_sequence(xs, lengths, batch_first=True))
+    return utils.pad_packed_sequence(ys, batch_first=True)[0]
+
+
+@pytest.mark.parametrize(
+    ("forward", "is_two_way"),
+    [
+        (lambda lstm, xs: lstm(xs), True),
+        (lambda lstm, xs: (ys := lstm(xs)[0])[..., :H] + ys[..., H:], True),
+        (lambda lstm, xs: require("torch").cat(lstm(xs)[1][0][-2:].unbind(), 1), True),
+        (lambda lstm, xs: lstm(xs)[0][:, -1], False),
+        (packed, True),
+    ],
+    ids=["plain", "summed", "final_states", "last_step", "packed"],
+)
+def test_a_batch_first_export_asks_for_time_major(forward, is_two_way, tmp_path):
+    options = {"num_layers": 2, "batch_first": True, "bidirectional": is_two_way}
+    more, axes = [[2] * 9] * (forward is packed), {"x": {0: "B", 1: "T"}, "lens": {0: "B"}}
+    proto = exported(forward, tmp_path / "m.onnx", *more, options=options, dynamic_axes=axes)
+    xs, lengths = XS.swapaxes(0, 1), np.array([5, 3, 1]) if more else None
+    expected = run(proto, x=xs, **{"lens": lengths} if more else {})[0]
+    arguments, given = (*from_onnx(proto), xs), {"lengths": lengths, "time_major": False}
+    with pytest.raises(ValueError, match="time_major"):
+        rnn.apply(*arguments)
+    if expected.ndim == 3:
+        assert_close(rnn.apply(*arguments, **given)[1], expected, 1e-5)
+    else:
+        assert_close(rnn.last_output(*arguments, **given), expected, 1e-5)
 
 
 def two_layers(*between, lower=None, upper=None, **arrays):
@@ -245,7 +308,7 @@ APART = {
 def test_other_nodes_are_separate_networks(name):
     with pytest.raises(ValueError, match=r"pick one of \['low', 'high'\]"):
         from_onnx(APART[name])
-    assert from_onnx(APART[name], name="high")[0] == rnn.LSTM(H)
+    assert from_onnx(APART[name], name="high", accept="initial_state")[0] == rnn.LSTM(H)
 
 
 def test_unnamed_nodes_in_branches_with_constant_nodes_around_them():
@@ -283,9 +346,51 @@ def test_a_zero_state_is_no_reason_to_refuse():
     assert from_onnx(expanded_state(0))[0] == rnn.LSTM(H)
 
 
-def test_fixed_lengths_are_mentioned():
-    with pytest.warns(UserWarning, match=r"fixed sequence_lens \[3 5 1\]"):
-        from_onnx(one_node(more=["fixed"], arrays={"fixed": LENGTHS}))
+def test_a_large_zero_state_is_within_the_limit_on_memory():
+    before = [make_node("Expand", ["h0", "shape"], ["h"])]
+    arrays = {"h0": np.zeros((1, 9000, H), "f"), "shape": [1, 9000, H]}
+    assert from_onnx(one_node(before=before, more=["", "h"], arrays=arrays))[0] == rnn.LSTM(H)
+
+
+def started(*before):
+    arrays = {"zero": [0], "one": [1], "last": [-1], "far": [-(2**62)], "two": [2]}
+    return one_node(before=before, inputs=["x", "s"], more=["", "h"], arrays=arrays)
+
+
+DIFFERENT = [
+    ("sequence_lens", one_node(more=["fixed"], arrays={"fixed": LENGTHS})),
+    ("sequence_lens", one_node(more=["fixed"], arrays={"fixed": np.int32([4, 4, 4])})),
+    (
+        "sequence_lens",
+        one_node(before=[make_node("Abs", ["lens"], ["n"])], inputs=["x", "lens"], more=["n"]),
+    ),
+    ("initial_state", started(make_node("Tanh", ["s"], ["h"]))),
+    ("initial_state", started(make_node("Slice", ["x", "zero", "one", "zero"], ["h"]))),
+    ("initial_state", started(make_node("Slice", ["s", "last", "far", "two", "last"], ["h"]))),
+    (
+        "initial_state",
+        started(
+            make_node("Gather", ["s", "zero"], ["a"]),
+            make_node("Cast", ["a"], ["b"], to=6),
+            make_node("Cast", ["b"], ["h"], to=1),
+        ),
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("difference", "proto"), DIFFERENT, ids=lambda v: v if isinstance(v, str) else ""
+)
+def test_a_difference_is_refused_until_it_is_accepted(difference, proto):
+    for options in {}, {"name": "n"}, {"accept": "reversed_outputs"}:
+        with pytest.raises(ValueError, match=rf"LSTM 'n'.* accept=\['{difference}'\]"):
+            from_onnx(proto, **options)
+    assert from_onnx(proto, accept=[difference])[0] == rnn.LSTM(H)
+
+
+def test_fixed_lengths_that_pad_no_row_make_no_difference():
+    proto = declared(one_node(more=["fixed"], arrays={"fixed": np.int32([T] * B)}), T, B, N)
+    assert_close(rnn.apply(*from_onnx(proto), XS)[1], merged(run(proto, x=XS)[0]), 1e-5)
 
 
 def run_time_weights():
@@ -332,14 +437,29 @@ def test_what_cannot_be_reproduced_raises(proto, cause):
 
 @pytest.mark.parametrize("name", ["back", "bisum", "bi2"])
 def test_what_tf2onnx_writes(name):
-    folder = pathlib.Path(__file__).parent.parent / "data" / "older_files"
-    with warnings.catch_warnings(record=True, action="always") as said:
-        model, params = from_onnx(folder / f"keras2_{name}.onnx")
-    assert ["in reverse order" in str(warning.message) for warning in said] == [True] * (
-        name == "back"
-    )
-    ys = rnn.apply(model, params, np.load(folder / "xs.npy"), time_major=False)[1]
-    assert_close(ys[:, :: -1 if said else 1], np.load(folder / f"keras2_{name}.npy"), 1e-5)
+    path, is_back = OLDER_FILES / f"keras2_{name}.onnx", name == "back"
+    if is_back:
+        with pytest.raises(ValueError, match=r"in reverse order.*accept=\['reversed_outputs'\]"):
+            from_onnx(path)
+    model, params = from_onnx(path, accept=["reversed_outputs"] * is_back)
+    ys = rnn.apply(model, params, np.load(OLDER_FILES / "xs.npy"), time_major=False)[1]
+    assert_close(ys[:, :: -1 if is_back else 1], np.load(OLDER_FILES / f"keras2_{name}.npy"), 1e-5)
+
+
+def test_an_export_that_masks_its_output_with_where():
+    proto = onnx.load(OLDER_FILES / "jaxrnn_streaming.onnx")
+    model, params = from_onnx(proto)
+    shapes = {i.name: i.type.tensor_type.shape.dim for i in proto.graph.input[2:]}
+    start = {name: normal(d[0].dim_value, B, d[2].dim_value) for name, d in shapes.items()}
+    state, lengths = state_from("onnx", model, list(start.values())), np.int32([3, 5, 0])
+    state, ys = rnn.apply(model, params, XS, state=state, lengths=lengths)
+    expected = run(proto, xs=XS, lengths=lengths, **start)
+    assert_close([ys, *state_to("onnx", model, state)], expected, 1e-5)
+
+    (less,) = (node for node in proto.graph.node if node.op_type == "Less")
+    less.op_type = "LessOrEqual"
+    with pytest.raises(ValueError, match="'Where'"):
+        from_onnx(proto)
 
 
 def flipped(source, result):
@@ -376,6 +496,10 @@ def squeezed(source, result):
 UNDERSTOOD = {
     "product": around(make_node("Mul", ["b", "f"], ["out"])),
     "average": around(make_node("Add", ["f", "b"], ["s"]), make_node("Div", ["s", "two"], ["out"])),
+    "halves": around(
+        *(make_node("Div", [way, "two"], [way + "2"]) for way in "fb"),
+        make_node("Add", ["f2", "b2"], ["out"]),
+    ),
     "reduced": around(make_node("ReduceSum", ["y", "one"], ["out"], keepdims=0)),
     "backward_first": around(make_node("Concat", ["b", "f"], ["out"], axis=2)),
     "ends_summed": around(make_node("ReduceSum", ["h", "zero"], ["out"], keepdims=0)),
@@ -402,25 +526,193 @@ UNDERSTOOD = {
 @pytest.mark.parametrize("name", UNDERSTOOD)
 def test_reversals_and_merges_around_the_nodes_are_converted(name):
     (expected,) = run(UNDERSTOOD[name], x=XS)
-    with warnings.catch_warnings(action="error"):
-        arguments = *from_onnx(UNDERSTOOD[name]), XS
+    arguments = *from_onnx(UNDERSTOOD[name]), XS
     found = rnn.apply(*arguments)[1] if expected.ndim == 3 else rnn.last_output(*arguments)
     assert_close(found, expected, 1e-5)
 
 
-def test_what_lies_around_the_nodes_is_never_passed_over():
-    with pytest.raises(ValueError, match="Sub merges the directions"):
-        from_onnx(around(make_node("Sub", ["f", "b"], ["out"])))
-    skipping = make_node("Slice", ["x", "one", "minus_one", "zero"], ["r"])
-    with pytest.raises(ValueError, match="a Slice before GRU 'out' selects or reorders its steps"):
-        from_onnx(around(skipping, node_of("GRU", "r", outputs=["out"]), **weights("GRU")))
-    with pytest.warns(UserWarning, match=r"\['Relu', 'Tanh'\] around it are left out"):
-        nodes = (
-            make_node("Tanh", ["x"], ["r"]),
-            node_of("GRU", "r"),
-            make_node("Relu", ["y"], ["out"]),
-        )
-        from_onnx(around(*nodes, **weights("GRU")))
+def test_directions_that_are_merged_in_another_way_are_refused():
+    proto = around(make_node("Sub", ["f", "b"], ["out"]))
+    with pytest.raises(ValueError, match=r"operators \['Sub'\]"):
+        from_onnx(proto)
+    nodes = [make_node(kind, ["f", "b"], [kind]) for kind in ("Add", "Mul")]
+    with pytest.raises(ValueError, match="merges the directions of 'y' in several ways"):
+        from_onnx(around(*nodes, make_node("Max", ["Add", "Mul"], ["out"])), name="y")
+
+
+@pytest.mark.parametrize("axis", [0, 2], ids=["instance_norm", "layer_norm"])
+def test_a_norm_after_two_directions_is_no_merge(axis):
+    proto = around(
+        make_node("Concat", ["f", "b"], ["both"], axis=2),
+        make_node("ReduceMean", ["both"], ["mean"], axes=[axis]),
+        make_node("Sub", ["both", "mean"], ["out"]),
+    )
+    assert from_onnx(proto, name="y")[0] == rnn.Bidirectional(rnn.GRU(H, reset_after=False))
+
+
+def test_an_exported_residual_is_refused_unless_its_cell_is_named():
+    model = rnn.Residual(rnn.GRU(N))
+    proto = rnn.interop.to_onnx(model, random_params(model, XS))
+    with pytest.raises(ValueError, match=r"operators \['(Add|Sum)'\]") as refusal:
+        from_onnx(proto)
+    assert from_onnx(proto, name=str(refusal.value).split("'")[-2])[0] == rnn.GRU(N)
+
+
+@pytest.mark.parametrize("place", ["inside", "inside_one", "after"])
+def test_a_head_inside_or_after_a_branch_is_refused(place):
+    def branch(tag, has_head):
+        head = make_node("Relu" if has_head else "Identity", [tag], [tag + "2"])
+        return graph_of([node_of("GRU", outputs=[tag]), head], [], [tag + "2"], {})
+
+    branches = branch("a", place != "after"), branch("b", place == "inside")
+    choice = make_node("If", ["flag"], ["y"], then_branch=branches[0], else_branch=branches[1])
+    head = make_node("Relu" if place == "after" else "Identity", ["y"], ["out"])
+    proto = model_of([choice, head], ["x", "flag"], ["out"], weights("GRU"))
+    with pytest.raises(ValueError, match="'Relu'"):
+        from_onnx(proto)
+    assert from_onnx(proto, name="a")[0] == rnn.GRU(H, reset_after=False)
+
+
+class Chain:
+    """A graph from x [T, B, N], built one operator at a time."""
+
+    def __init__(self):
+        self.nodes, self.arrays, self.last, self.width = [], {}, "x", N
+
+    def op(self, kind, *inputs, **options):
+        """An input is a name, or else a constant."""
+        name, names = f"v{len(self.nodes)}", []
+        for number, given in enumerate(inputs):
+            names.append(given if isinstance(given, str) else f"{name}_{number}")
+            if not isinstance(given, str):
+                self.arrays[names[-1]] = np.float32(given) if isinstance(given, float) else given
+        self.nodes.append(make_node(kind, names, [name], **options))
+        return name
+
+    def then(self, change):
+        self.last = change(self.op, self.last)
+        return self
+
+    def layer(self, kind="GRU", direction="forward"):
+        ways = 1 + (direction == "bidirectional")
+        arrays = weights(kind, ways, self.width, "w" * len(self.nodes)).values()
+        y = self.op(kind, self.last, *arrays, hidden_size=H, direction=direction)
+        self.last = self.op("Reshape", self.op("Transpose", y, perm=[0, 2, 1, 3]), [0, 0, -1])
+        self.width = ways * H
+        return self
+
+    def model(self):
+        proto = declared(model_of(self.nodes, ["x"], [], self.arrays), "T", "B", N)
+        proto.graph.output.append(onnx.ValueInfoProto(name=self.last))
+        return proto
+
+
+def size_of(op, x, axis):
+    return op("Gather", op("Shape", x), [axis])
+
+
+def in_a_branch(op, x):
+    def branch(kind):
+        return graph_of([make_node(kind, [x], [x + kind])], [], [x + kind], {})
+
+    is_long = op("Greater", size_of(op, x, 0), [100])
+    return op("If", is_long, then_branch=branch("Neg"), else_branch=branch("Identity"))
+
+
+def in_a_scan(op, x):
+    body = graph_of([make_node("Relu", [x + "t"], [x + "u"])], [x + "t"], [x + "u"], {})
+    return op("Scan", x, body=body, num_scan_inputs=1)
+
+
+def turned(op, x, axis=0):
+    return op("Slice", x, [-1], [-(2**62)], [axis], [-1])
+
+
+def rows_for_steps(op, x):
+    return op("Reshape", x, op("Gather", op("Shape", x), [1, 0, 2]))
+
+
+ALLOWED = {
+    "wider": lambda op, x: op("Cast", op("Cast", x, to=11), to=1),
+    "dropout": lambda op, x: op("Dropout", x),
+    "all_steps": lambda op, x: op("Slice", x, [0], [2**62], [0]),
+    "own_shape": lambda op, x: op("Reshape", x, op("Shape", x)),
+    "new_axis": lambda op, x: op("Squeeze", op("Unsqueeze", x, [-2]), [2]),
+    "turned": turned,
+    "turned_by_lengths": lambda op, x: op(
+        "ReverseSequence", x, op("Expand", size_of(op, x, 0), size_of(op, x, 1))
+    ),
+}
+# Most of these change nothing in a sequence that is short, small or positive.
+UNSUPPORTED = {
+    "leaky": lambda op, x: op("Max", x, op("Mul", x, 0.1)),
+    "floor": lambda op, x: op("Max", x, 0.0),
+    "ceiling": lambda op, x: op("Min", x, 0.9),
+    "clip": lambda op, x: op("Clip", x, -50.0, 50.0),
+    "tiny_offset": lambda op, x: op("Add", x, 1e-4),
+    "halved": lambda op, x: op("Mul", x, 0.5),
+    "doubled": lambda op, x: op("Add", x, x),
+    "first_steps": lambda op, x: op("Slice", x, [0], [100], [0]),
+    "last_steps": lambda op, x: op("Slice", x, [-100], [2**62], [0]),
+    "last_steps_turned": lambda op, x: op("Slice", x, [-1], [-100], [0], [-1]),
+    "first_rows": lambda op, x: op("Slice", x, [0], [8], [1]),
+    "partly_turned": lambda op, x: op("ReverseSequence", x, op("Expand", [5], size_of(op, x, 1))),
+    "rows_turned": lambda op, x: turned(op, x, 1),
+    "rows_for_steps": rows_for_steps,
+    "fixed_rows": lambda op, x: op("Reshape", x, [-1, 3, 0]),
+    "integers": lambda op, x: op("Cast", op("Cast", x, to=6), to=1),
+    "halves": lambda op, x: op("Cast", op("Cast", x, to=10), to=1),
+    "masked": lambda op, x: op("Where", op("Greater", x, 0.0), x, 0.0),
+    "training": lambda op, x: op("Dropout", x, 0.5, np.array(True)),
+    "branch": in_a_branch,
+    "scan": in_a_scan,
+}
+
+
+@pytest.mark.parametrize("name", UNSUPPORTED)
+def test_an_unsupported_operator_is_refused_before_between_and_after(name):
+    change = UNSUPPORTED[name]
+    for chain in (
+        Chain().then(change).layer(),
+        Chain().layer().then(change).layer(),
+        Chain().layer().then(change),
+    ):
+        with pytest.raises(ValueError, match="name="):
+            from_onnx(chain.model())
+
+
+@pytest.mark.parametrize("to", [6, 7, 9, 10, 16], ids=onnx.TensorProto.DataType.Name)
+def test_a_final_cast_that_loses_digits_is_refused(to):
+    with pytest.raises(ValueError, match=r"operators \['Cast'\]"):
+        from_onnx(Chain().layer().then(lambda op, x: op("Cast", x, to=to)).model())
+
+
+def test_random_models_match_or_are_refused():
+    swap = {"swap": lambda op, x: op("Transpose", x, perm=[1, 0, 2])}
+    harmless = [*(ALLOWED | swap).values(), lambda op, x: turned(op, x, 2)]
+    xs, converted = normal(130, 12, N) * np.float32([1, 100]), 0
+    for seed in range(count := int(os.environ.get("JAXRNN_RANDOM_MODELS", 30))):
+        rng, chain = np.random.default_rng(seed), Chain()
+        for has_layer in [True] * rng.integers(1, 3) + [False]:
+            for _ in range(rng.integers(3)):
+                chain.then(rng.choice(harmless if rng.random() < 0.85 else [*UNSUPPORTED.values()]))
+            if has_layer:
+                chain.layer(
+                    rng.choice([*GATES]), rng.choice(["forward", "reverse", "bidirectional"])
+                )
+        try:
+            model, params = from_onnx(proto := chain.model())
+        except ValueError as error:
+            assert "name=" in str(error) or "accept=" in str(error), seed
+            continue
+        try:
+            _, found = rnn.apply(model, params, xs)
+        except ValueError as error:
+            assert "time_major" in str(error), seed
+            _, found = rnn.apply(model, params, xs, time_major=False)
+        assert_close(found, run(proto, x=xs)[0], 1e-5)
+        converted += 1
+    assert converted >= count // 5
 
 
 @pytest.mark.parametrize("opset", [17, 11])
@@ -473,16 +765,45 @@ def test_a_fixed_state_that_enters_through_a_loop_is_refused(kind):
             [loop], ["xs", "x"], ["ys"], weights("GRU") | {"h0": np.full((1, B, H), value, "f")}
         )
 
-    assert from_onnx(proto(0))[0] == rnn.GRU(H, reset_after=False)
+    with pytest.raises(ValueError, match=rf"operators \['{kind}'\]"):
+        from_onnx(proto(0))
+    assert from_onnx(proto(0), name="n")[0] == rnn.GRU(H, reset_after=False)
     with pytest.raises(ValueError, match="GRU 'n' has a fixed initial_h"):
-        from_onnx(proto(1))
+        from_onnx(proto(1), name="n")
 
 
-def test_a_quantised_model_is_refused(tmp_path):
-    proto = one_node()
-    require("onnxruntime.quantization").quantize_dynamic(proto, tmp_path / "q.onnx")
+@pytest.mark.parametrize("depth", [1, 3])
+def test_a_quantised_model_is_refused(depth, tmp_path):
+    chain = Chain()
+    for _ in range(depth):
+        chain.layer("LSTM")
+    require("onnxruntime.quantization").quantize_dynamic(chain.model(), tmp_path / "q.onnx")
     with pytest.raises(ValueError, match=r"q\.onnx: DynamicQuantizeLSTM .* is quantized"):
         from_onnx(tmp_path / "q.onnx")
+
+
+def test_a_small_file_cannot_unfold_without_limit():
+    doubling = Chain().layer()
+    for _ in range(40):
+        doubling.then(lambda op, x: op("Concat", x, x, axis=2))
+    with pytest.raises(ValueError, match="'Concat'"):
+        from_onnx(doubling.model())
+
+    def calling(*names):
+        calls = [make_node(name, ["x"], [f"y{i}"], domain="own") for i, name in enumerate(names)]
+        return [*calls, make_node("Neg", ["x"], ["y"])]
+
+    for inner, cause in (
+        (lambda n: [f"f{n + 1}"] * 2, "would have more than"),
+        (lambda n: ["f0"], "deep"),
+    ):
+        proto = model_of(calling("f0"), ["x"], ["y"], {})
+        for n in range(40):
+            proto.functions.append(
+                helper.make_function("own", f"f{n}", ["x"], ["y"], calling(*inner(n)), [])
+            )
+        with pytest.raises(ValueError, match=cause):
+            from_onnx(proto)
 
 
 def test_external_data_is_read_only_from_the_models_folder(tmp_path):

@@ -102,7 +102,9 @@ def test_batch_first_dropout_and_weight_norm_inside_a_larger_module():
         nn.GRU(N, H, 2, batch_first=True, dropout=0.3), "weight_hh_l1"
     )
     gru.parametrizations.weight_hh_l1.original0.data *= 2
-    model, params = from_torch(nn.ModuleDict({"head": nn.Linear(2, 2), "rnn": gru}).eval())
+    model, params = from_torch(
+        nn.ModuleDict({"head": nn.Linear(2, 2), "rnn": gru}).eval(), name="rnn"
+    )
     assert model == rnn.Stack({"0": rnn.GRU(H), "dropout_0": rnn.Dropout(0.3), "1": rnn.GRU(H)})
     xs = torch.randn(B, T, N)
     ys = rnn.apply(model, params, xs.numpy(), time_major=False)[1]
@@ -135,7 +137,10 @@ def test_a_checkpoint_with_one_network_among_other_things(tmp_path, monkeypatch,
             source := str(tmp_path / "a.pt"),
             _use_new_zipfile_serialization=form != "legacy",
         )
-    model, params = from_torch(source)
+    with pytest.raises(ValueError, match=r"more in it .*module\.head\.weight"):
+        from_torch(source)
+    outer = "" if form == "safetensors" else "run.model."
+    model, params = from_torch(source, name=f"{outer}module.encoder.rnn")
     expected_model, expected = from_torch(lstm.float())
     assert model == expected_model == rnn.Stack([rnn.Bidirectional(rnn.LSTM(H))] * 11)
     assert_same_bits(params, expected)
@@ -192,6 +197,9 @@ def with_hook():
         (lambda: nn.Linear(2, 2).state_dict(), {}, "no recurrent network"),
         (quantised, {}, "'0' is quantized"),
         (lambda: quantised().state_dict(), {}, "'0' is quantized"),
+        (lambda: quantised().extend(quantised()), {}, "'0' is quantized"),
+        (lambda: torch.ao.nn.quantizable.LSTM(N, H, 2), {}, "'' is quantized"),
+        (lambda: torch.ao.nn.quantizable.LSTM(N, H, 2).state_dict(), {}, "is quantized"),
         (lambda: quantised().append(nn.GRU(N, H)), {}, r"pick one of \['0', '1'\]"),
         (
             lambda: nn.LSTMCell(N, H).state_dict() | {"ln.bias": torch.ones(1)},
@@ -238,18 +246,73 @@ def test_what_cannot_be_reproduced_raises(make, options, cause):
         from_torch(make(), **options)
 
 
-def test_tensors_beside_an_unprefixed_network_are_mentioned():
-    with pytest.warns(UserWarning, match=r"'fc.weight'.*left out"):
-        from_torch(nn.GRU(N, H).state_dict() | {"fc.weight": torch.ones(2)})
+class Skipping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(N, H)
+
+    def forward(self, xs):
+        return self.rnn(xs)[0] + xs[..., :1]
 
 
-def test_layers_that_are_left_out_are_mentioned():
-    parts = {"embed": nn.Embedding(9, N), "rnn": nn.LSTM(N, H), "head": nn.Linear(H, 2)}
-    for source in (module := nn.ModuleDict(parts)), module.state_dict():
-        with pytest.warns(UserWarning, match=r"\['embed', 'head'\] are left out.*example"):
-            assert from_torch(source)[0] == rnn.LSTM(H)
-        with warnings.catch_warnings(action="error"):
-            from_torch(source, name="rnn")
+def with_buffer(value):
+    module = nn.ModuleDict({"rnn": nn.GRU(N, H)})
+    module.register_buffer("mean", value)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("make", "other", "name"),
+    [
+        (Skipping, "Skipping.forward", "rnn"),
+        (lambda: nn.Sequential(nn.Tanh(), nn.GRU(N, H)), "'0'", "1"),
+        (lambda: nn.Sequential(*[nn.GRU(N, H)] * 2), "'1'", "0"),
+        (lambda: with_buffer(torch.ones(N)), "'mean'", "rnn"),
+        (lambda: with_buffer(torch.ones(())).state_dict(), "'mean'", "rnn"),
+        (lambda: nn.GRU(N, H).state_dict() | {"fc.weight": torch.ones(2)}, "fc.weight", ""),
+        (
+            lambda: {"a": nn.GRU(N, H).state_dict(), "b": nn.Linear(H, 2).state_dict()},
+            "b.bias",
+            "a",
+        ),
+        (lambda: {"model": nn.GRU(N, H).state_dict(), "std": torch.ones(N)}, "'std'", "model"),
+    ],
+)
+def test_a_network_is_taken_out_of_a_larger_model_only_by_name(make, other, name):
+    with pytest.raises(ValueError, match=f"more in it .*{other}.*example.*name='{name}'"):
+        from_torch(make())
+    assert from_torch(make(), name=name)[0] == rnn.GRU(H)
+
+
+def test_plain_containers_and_a_training_runs_records_need_no_name():
+    module = nn.Sequential(nn.ModuleDict({"rnn": nn.GRU(N, H)}))
+    optimizer = torch.optim.Adam(module.parameters())
+    sum(weight.sum() for weight in module.parameters()).backward()
+    optimizer.step()
+    records = {
+        "optimizer": optimizer.state_dict(),
+        "loss": torch.ones(()),
+        "rng": torch.get_rng_state(),
+    }
+    for source in module, {"model": module.state_dict(), **records}:
+        assert from_torch(source)[0] == rnn.GRU(H)
+
+
+def test_an_old_torch_reads_only_safetensors(tmp_path, monkeypatch):
+    torch.save(weights := nn.GRU(N, H).state_dict(), tmp_path / "a.pt")
+    require("safetensors.torch").save_file(weights, tmp_path / "a.safetensors")
+    monkeypatch.setattr(torch, "__version__", "2.5.1+cpu")
+    with pytest.raises(ValueError, match=r"torch 2\.5\.1\+cpu is too old.*2\.13 or later"):
+        from_torch(tmp_path / "a.pt")
+    assert from_torch(tmp_path / "a.safetensors")[0] == rnn.GRU(H)
+
+
+def test_the_users_safe_globals_stay(tmp_path):
+    torch.save(nn.GRU(N, H).state_dict(), tmp_path / "a.pt")
+    with torch.serialization.safe_globals([argparse.Namespace, np.ndarray]):
+        before = set(torch.serialization.get_safe_globals())
+        from_torch(tmp_path / "a.pt")
+        assert set(torch.serialization.get_safe_globals()) == before
 
 
 def test_converting_leaves_a_spectral_norm_as_it_was():

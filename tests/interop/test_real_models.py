@@ -42,13 +42,15 @@ def test_resemblyzers_voice_encoder_converts_whole(request, monkeypatch):
 
 def test_silero_vads_lstm_from_both_of_its_files(request):
     silero = unpacked(request, "silero_vad", "6.3") / "data"
-    model, params = from_onnx(silero / "silero_vad_16k_sequence.onnx")
-    other, other_params = from_torch(silero / "silero_vad_16k.safetensors")
+    with pytest.raises(ValueError, match=r"'Conv'.* pass name=") as refusal:
+        from_onnx(path := silero / "silero_vad_16k_sequence.onnx")
+    model, params = from_onnx(path, name=str(refusal.value).split("'")[-2])
+    other, other_params = from_torch(silero / "silero_vad_16k.safetensors", name="lstm_cell")
     assert model == other == rnn.LSTM(128)
     assert_same_bits(params, other_params)
 
     # The whole model runs on a rising tone, and also gives out what its LSTM read and wrote.
-    proto = onnx.load(silero / "silero_vad_16k_sequence.onnx")
+    proto = onnx.load(path)
     (node,) = (node for node in proto.graph.node if node.op_type == "LSTM")
     names = [node.input[0], *node.output]
     declared = {output.name for output in proto.graph.output}

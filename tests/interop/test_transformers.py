@@ -101,13 +101,24 @@ def test_rglru():
     assert_same(lambda xs: module(xs, positions), rnn.RGLRU(WIDTH, num_heads=2), params)
 
 
-def test_a_mixer_is_found_by_name_and_hides_no_classic_network():
+def test_a_mixer_is_found_by_name():
     both = torch.nn.ModuleDict({"a": gated_delta_net(4), "b": mamba2()})
     with pytest.raises(ValueError, match=r"pick one of \['a', 'b'\]"):
         rnn.interop.from_torch(both)
     both["rnn"] = torch.nn.GRU(2, 3)
-    assert rnn.interop.from_torch(both)[0] == rnn.GRU(3)
+    assert rnn.interop.from_torch(both, name="rnn")[0] == rnn.GRU(3)
     assert isinstance(rnn.interop.from_torch(both, name="b")[0], rnn.Mamba2)
+
+
+def test_a_language_model_points_to_its_mixers():
+    sizes = {"hidden_size": WIDTH, "num_heads": 4, "head_dim": 4, "state_size": 3, "n_groups": 2}
+    config = transformers.Mamba2Config(**sizes, num_hidden_layers=1, vocab_size=9, chunk_size=4)
+    module, name = transformers.Mamba2ForCausalLM(config), "backbone.layers.0.mixer"
+    for example in None, torch.ones(2, 5, dtype=int):
+        with pytest.raises(ValueError, match=f"name=.*{name}|{name}.*name="):
+            rnn.interop.from_torch(module, example)
+    with pytest.raises(ValueError, match="time_major"):
+        rnn.apply(*rnn.interop.from_torch(module, name=name), XS)
 
 
 def test_what_cannot_be_reproduced_raises():

@@ -2,7 +2,6 @@
 
 import os
 import pathlib
-import warnings
 
 import jax
 import numpy as np
@@ -15,6 +14,7 @@ from jaxrnn.interop import from_keras
 
 keras, h5py = require("keras"), require("h5py")
 L = keras.layers
+pytestmark = pytest.mark.filterwarnings("error:::jaxrnn", "ignore:.*with a mask attached")
 OLDER = pathlib.Path(__file__).parent.parent / "data" / "older_files"
 B, T, N = 3, 8, 2
 XS, IDS, LENGTHS = normal(B, T, N), 1 + np.arange(B * T).reshape(B, T) % 4, np.array([8, 6, 7])
@@ -97,12 +97,13 @@ def test_named_inputs_and_outputs_train_further():
     ys = L.GRU(3, return_sequences=True)(L.Concatenate()([L.Embedding(5, 2)(ids), sound]))
     mood = L.Dense(2, name="mood")(L.Concatenate()([L.LSTM(2)(ys), L.Dense(2)(speaker)]))
     theirs = with_random_weights([ids, sound, speaker], [L.Dense(2, name="tags")(ys), mood])
-    with pytest.warns(UserWarning, match="'speaker' has no time axis: pass it as constants"):
-        model, params = from_keras(theirs)
+    model, params = from_keras(theirs)
     xs, options = (
         {"ids": IDS, "sound": XS},
         {"constants": {"speaker": XS[:, 0]}, "time_major": False},
     )
+    with pytest.raises(ValueError, match=r"needs constants\['speaker'\]"):
+        rnn.apply(model, params, xs, time_major=False)
 
     def loss(params):
         mood = rnn.last_output(model, params, xs, **options)["mood"]
@@ -122,20 +123,68 @@ def test_named_inputs_and_outputs_train_further():
     "name", ["back.h5", "bi.h5", "bi2.h5", "bisum.h5", "gru.h5", "hard.h5", "hard.keras"]
 )
 def test_the_files_of_keras_2(name):
-    with warnings.catch_warnings(record=True, action="always") as said:
-        model, params = from_keras(path := OLDER / f"keras2_{name}")
+    path, is_flipped = OLDER / f"keras2_{name}", name == "back.h5"
+    model, params = from_keras(path, accept=["go_backwards"] * is_flipped)
     ys = rnn.apply(model, params, np.load(OLDER / "xs.npy"), time_major=False)[1]
-    is_flipped = any("in reverse order" in str(warning.message) for warning in said)
-    assert is_flipped == (name == "back.h5")
     assert_close(ys[:, :: -1 if is_flipped else 1], np.load(path.with_suffix(".npy")), 1e-5)
 
 
 def test_a_functional_model_with_a_mask_from_keras_3_8():
-    with pytest.warns(UserWarning, match="mask"):
-        model, params = from_keras(path := OLDER / "keras3_8_mask.keras")
+    model, params = from_keras(path := OLDER / "keras3_8_mask.keras")
     ids = IDS * (np.arange(T) < LENGTHS[:, None])
-    found = rnn.last_output(model, params, ids, mask=ids != 0, time_major=False)
-    assert_close(found, keras.saving.load_model(path)(ids), 1e-5)
+    for mask in None, ids != 0:
+        found = rnn.last_output(model, params, ids, mask=mask, time_major=False)
+        assert_close(found, keras.saving.load_model(path)(ids), 1e-5)
+
+
+def assert_matches(ours, xs, expected, tolerance=1e-5):
+    if expected.ndim == 2:
+        assert_close(rnn.last_output(*ours, xs, time_major=False), expected, tolerance)
+    else:
+        assert_close(rnn.apply(*ours, xs, time_major=False)[1], expected, tolerance)
+
+
+@pytest.mark.parametrize("name", ["2_15_masks.h5", "3_3_masks.keras", "3_15_masks.keras"])
+def test_masks_follow_the_version_that_wrote_the_file(name):
+    """Two masked inputs are merged, and then read by a `Bidirectional` and a `GRU`."""
+    stored = dict(np.load((path := OLDER / f"keras{name}").with_suffix(".npz")))
+    expected = stored.pop("y")
+    assert_matches(from_keras(path), stored, expected)
+
+
+KEEP = normal(2, B, T, 1, seed=2) > -0.3
+PADDED = {"a": XS * KEEP[0], "b": normal(B, T, N, seed=1) * KEEP[1]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Add", "Multiply", "Maximum", "Concatenate"])
+def test_merges_of_masked_sequences(kind):
+    a, b = (keras.Input((None, N), name=name) for name in PADDED)
+    one, other = (L.Dense(N)(L.Masking()(x)) for x in (a, b))
+    merged = [getattr(L, kind)()(sources) for sources in ([one, other], [one, b, other])]
+    ys = [L.GRU(2, return_sequences=True)(x) for x in merged]
+    theirs = with_random_weights({"a": a, "b": b}, L.Concatenate()([*merged, *ys]))
+    assert_matches(from_keras(theirs), PADDED, theirs(PADDED))
+
+
+def test_the_states_of_a_masked_two_way_layer():
+    layer = L.Bidirectional(L.GRU(2, return_sequences=True, return_state=True))
+    ys, *hs = layer(L.Masking()(x := keras.Input((None, N))))
+    theirs = with_random_weights(x, L.Concatenate()([L.GlobalMaxPooling1D()(ys), *hs]))
+    assert_matches(from_keras(theirs), PADDED["a"], theirs(PADDED["a"]))
+
+
+def test_a_mask_that_is_given_matches_or_must_be_accepted():
+    x = keras.Input((None, N))
+    theirs = with_random_weights(x, L.GRU(2)(x, mask=keras.ops.any(keras.ops.not_equal(x, 0), -1)))
+    assert_matches(from_keras(theirs), PADDED["a"], theirs(PADDED["a"]))
+    theirs = with_random_weights(x, L.GRU(2)(x, mask=x[..., 0] > 0))
+    with pytest.raises(ValueError, match=r"is given a mask.*accept=\['mask'\]"):
+        from_keras(theirs)
+    ours = from_keras(theirs, accept="mask")
+    assert_close(
+        rnn.last_output(*ours, XS, mask=XS[..., 0] > 0, time_major=False), theirs(XS), 1e-5
+    )
 
 
 @pytest.mark.parametrize("how", ["link", "storage", "virtual"])
@@ -170,16 +219,18 @@ def test_an_h5_file_lists_frozen_weights_last(tmp_path):
     assert_same_bits(from_keras(tmp_path / "model.h5")[1], from_keras(theirs)[1])
 
 
-def test_inputs_must_share_their_steps_and_their_mask():
+def test_inputs_must_share_their_steps_but_not_their_masks():
     def siamese(*counts):
-        inputs, mask, cell = [keras.Input((n, N)) for n in counts], L.Masking(), L.GRU(2)
-        return keras.Model(inputs, L.Add()([cell(mask(x)) for x in inputs]))
+        inputs, cell = (
+            [keras.Input((n, N), name=k) for k, n in zip(PADDED, counts, strict=True)],
+            L.GRU(2),
+        )
+        return with_random_weights(inputs, L.Add()([cell(L.Masking()(x)) for x in inputs]))
 
     with pytest.raises(ValueError, match=r"have \[4, 7\] steps"):
         from_keras(siamese(7, 4))
-    with pytest.warns(UserWarning) as caught:
-        from_keras(siamese(None, None))
-    assert any("must be padded alike" in str(warning.message) for warning in caught)
+    theirs = siamese(None, None)
+    assert_matches(from_keras(theirs), PADDED, theirs(list(PADDED.values())))
 
 
 def test_a_damaged_h5_file_gives_only_value_errors(tmp_path):
@@ -199,6 +250,30 @@ def test_a_damaged_h5_file_gives_only_value_errors(tmp_path):
             assert str(error).startswith("cannot convert")
 
 
+def unsupported_layer(rng, x):
+    """Several of them change nothing on a short input with small, positive values."""
+    choices = [
+        L.PReLU(shared_axes=[1]),
+        L.ReLU(threshold=1e-3),
+        L.Rescaling(1.0),
+        L.Activation("squareplus"),
+        L.Dense(2, lora_rank=1),
+        lambda x: keras.ops.clip(x, -50, 50),
+        lambda x: keras.ops.maximum(x, -50.0),
+        lambda x: keras.ops.cast(x, "float16"),
+        lambda x: L.Dropout(0.1)(x, training=True),
+    ]
+    if len(x.shape) == 3:
+        choices += [
+            lambda x: x[:, :20],
+            L.MaxPooling1D(2, 1, "same"),
+            L.LayerNormalization(rms_scaling=True),
+            L.Softmax(axis=1),
+            L.GRU(2, return_sequences=True, activation=keras.activations.sparse_plus),
+        ]
+    return choices[rng.integers(len(choices))](x)
+
+
 def random_layer(rng, x):
     def pick(*choices):
         return choices[rng.integers(len(choices))]
@@ -213,7 +288,7 @@ def random_layer(rng, x):
     size, coin = pick(2, 3), pick(False, True)
     choices = [
         lambda x: L.Dense(size, pick(None, "gelu", "softmax"), coin)(x),
-        lambda x: pick(L.ReLU(0.5), L.LeakyReLU(), L.Dropout(0.1), L.PReLU(shared_axes=[1]))(x),
+        lambda x: pick(L.ReLU(0.5), L.LeakyReLU(), L.Dropout(0.1), L.Identity())(x),
         lambda x: pick(L.LayerNormalization, L.BatchNormalization)(epsilon=0.1, scale=coin)(x),
         lambda x: pick(L.Add, L.Multiply, L.Concatenate, L.Average, L.Maximum)()([x, beside(x)]),
     ]
@@ -227,16 +302,36 @@ def random_layer(rng, x):
     return pick(*choices, *(over_time if len(x.shape) == 3 else [L.RepeatVector(3)] * 2))(x)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(int(os.environ.get("JAXRNN_RANDOM_MODELS", 8))))
-def test_a_random_model_matches_or_is_refused_by_name(seed):
+def random_model(seed, is_supported):
+    """Odd seeds read token ids, and half of all seeds make a mask."""
     rng, start = np.random.default_rng(seed), keras.Input((None,) if seed % 2 else (None, N))
-    x = L.Embedding(5, N)(start) if seed % 2 else start
-    for _ in range(rng.integers(2, 7)):
-        x = random_layer(rng, x)
-    theirs = with_random_weights(start, x)
-    if any(isinstance(layer, L.PReLU) for layer in theirs.layers):
-        with pytest.raises(ValueError, match="PReLU"):
-            from_keras(theirs)
-    else:
-        assert_rows_match(theirs, *from_keras(theirs), IDS if seed % 2 else XS)
+    has_mask, count = seed % 4 > 1, rng.integers(2, 7)
+    x = L.Masking()(start) if has_mask else start
+    x = L.Embedding(5, N, mask_zero=has_mask)(start) if seed % 2 else x
+    place = None if is_supported else rng.integers(count)
+    for i in range(count):
+        x = (unsupported_layer if i == place else random_layer)(rng, x)
+    return with_random_weights(start, x)
+
+
+SEEDS = range(int(os.environ.get("JAXRNN_RANDOM_MODELS", 8)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_model_matches(seed):
+    ours = from_keras(theirs := random_model(seed, is_supported=True))
+    if seed % 4 < 2:
+        assert_rows_match(theirs, *ours, IDS if seed % 2 else XS)
+    rng, size = np.random.default_rng(seed), 1 if seed % 2 else 60
+    xs = rng.integers(5, size=(B, 150)) if seed % 2 else rng.normal(-30, size, (B, 150, N))
+    xs[1, 100:], xs[2, :40] = 0, 0
+    assert_matches(ours, xs, jax.jit(theirs)(xs), size * 1e-5)  # rounding grows with the input
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_model_with_an_unsupported_part_is_refused(seed):
+    theirs = random_model(seed, is_supported=False)
+    with pytest.raises(ValueError, match=r"\w+ '\w+' (is|has|would) "):
+        from_keras(theirs)

@@ -1,6 +1,7 @@
 """`from_torch(module, example)` on whole models as people write them, and on random ones."""
 
-import contextlib
+import dataclasses
+import math
 import os
 import warnings
 
@@ -219,21 +220,340 @@ def test_a_module_that_takes_a_packed_sequence():
     assert_close(ys, packing.pad_packed_sequence(module(packed)[0], True)[0].detach().numpy(), 1e-5)
 
 
+def carrying(m, xs):
+    ys, m.hidden = m.rnn(xs, getattr(m, "hidden", None))
+    return ys
+
+
+class Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.view_as(x))
+    backward = staticmethod(lambda _, cotangent: -cotangent)
+
+
+def packed_maximum(m, xs, lengths):
+    ys = m.rnn(packing.pack_padded_sequence(xs, lengths, True, enforce_sorted=False))[0]
+    return packing.pad_packed_sequence(ys, True)[0].amax(1)
+
+
+def left_sorted(m, xs, lengths):
+    lengths, order = lengths.sort(descending=True, stable=True)
+    return m.rnn(packing.pack_padded_sequence(xs[order], lengths, True))[1][0][-1]
+
+
+def filled_maximum(m, xs, lengths, value=-5):
+    is_padding = torch.arange(xs.size(1)) >= lengths[:, None]
+    return (m.rnn(xs)[0] + xs[..., :3]).masked_fill(is_padding[..., None], value).amax(1)
+
+
+def test_a_maximum_that_hides_its_padding_converts():
+    module = Net(lambda *a: filled_maximum(*a, -torch.inf), rnn=lstm())
+    assert_matches(module, *from_torch(module, (XS, LENGTHS)), XS, LENGTHS)
+
+
+def learned_start(m, xs):
+    return m.rnn(xs, [0 * m.rnn.bias_ih_l0[:3].expand(1, len(xs), 3)] * 2)[0]
+
+
 @pytest.mark.parametrize(
-    ("forward", "example", "message"),
+    ("forward", "example", "name", "cause"),
     [
-        (
-            lambda m, xs, lengths: m.rnn(xs)[0][:, -1],
-            (XS, torch.full((B,), T)),
-            "padding affects the results of Net",
-        ),
-        (lambda m, xs: m.rnn(xs)[0].flatten(0, 1), XS, r"lays out a result as \(21, 3\)"),
-        (lambda m, xs: m.rnn(xs.mT)[0].mean(1), XS.mT, r"takes \[B, features, T\]"),
+        (left_sorted, (XS, LENGTHS), "padding", "the order of the lengths"),
+        (filled_maximum, (XS, LENGTHS), "padding", "affects"),
+        (learned_start, XS, "gradients", "learns an initial state"),
+        (lambda m, xs: m.rnn(xs)[0] * m.rnn.bias_ih_l0[0], XS, "gradients", "learns a scalar"),
+        (lambda m, xs, n: m.rnn(xs)[0][:, -1], (XS, torch.full((B,), T)), "padding", "affects"),
+        (packed_maximum, (XS, LENGTHS), "padding", "affects the results of Net"),
+        (lambda m, xs: m.rnn(xs)[0].transpose(0, 1), XS, "layout", "orders a result's axes"),
+        (lambda m, xs: m.rnn(xs)[0].mT, XS, "layout", "orders a result's axes"),
+        (lambda m, xs: m.rnn(xs.mT)[0].mean(1), XS.mT, "layout", r"takes \[B, features, T\]"),
+        (carrying, XS, "stateful", "keeps a state"),
+        (lambda m, xs: Reversal.apply(m.rnn(xs)[0]) * 2, XS, "gradients", "Reversal"),
+        (lambda m, xs: m.rnn(xs)[0] @ m.rnn.weight_hh_l0.detach().T, XS, "gradients", "detached"),
     ],
 )
-def test_what_the_caller_must_do_otherwise_is_mentioned(forward, example, message):
-    with pytest.warns(UserWarning, match=message):
-        from_torch(Net(forward, rnn=lstm()), example)
+def test_a_difference_is_refused_until_it_is_accepted(forward, example, name, cause):
+    module = Net(forward, rnn=lstm())
+    with pytest.raises(ValueError, match=rf"{cause}.*accept=\['{name}'\]"):
+        from_torch(module, example)
+    assert from_torch(module, example, accept=name)[0].children()["rnn"] == rnn.LSTM(3)
+
+
+def test_a_batch_first_module_asks_for_time_major():
+    for source in (
+        (lstm(),),
+        (lstm(), XS),
+        (Net(lambda m, x: m.rnn(x.transpose(0, 1))[1][0], rnn=nn.LSTM(N, 3)), XS),
+    ):
+        with pytest.raises(ValueError, match="time_major"):
+            rnn.apply(*from_torch(*source), XS.numpy())
+    with pytest.raises(ValueError, match="time_major"):
+        rnn.summary(from_torch(lstm())[0], XS.numpy())
+    module = Net(lambda m, xs: m.rnn(xs)[0], rnn=nn.LSTM(N, 3))
+    assert_close(
+        rnn.apply(*from_torch(module, XS), XS.numpy())[1], module(XS).detach().numpy(), 1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [({"num_layers": 2}, (T, B)), ({"bidirectional": True}, (T, B)), ({"num_layers": 2}, (2, 2))],
+)
+def test_a_state_is_not_taken_for_a_sequence(options, shape):
+    module, xs = (
+        Net(lambda m, *a: m.rnn(*a), rnn=nn.GRU(3, 3, **options)),
+        torch.tensor(normal(*shape, 3)),
+    )
+    start = torch.tensor(normal(2, shape[1], 3, seed=1))
+    model, params = from_torch(module, (xs, start))
+    ys = rnn.apply(model, params, xs.numpy(), state=rnn.interop.state_from("torch", model, start))[
+        1
+    ]
+    assert_close(ys, module(xs, start)[0].detach().numpy(), 1e-5)
+
+
+def test_pytorchs_word_language_model():
+    def forward(m, ids, hidden):
+        ys, hidden = m.rnn(m.drop(m.encoder(ids)), hidden)
+        return F.log_softmax(m.decoder(m.drop(ys)).view(-1, V), dim=1), hidden
+
+    parts = {"encoder": nn.Embedding(V, N), "drop": nn.Dropout(), "decoder": nn.Linear(3, V)}
+    module, start = Net(forward, rnn=nn.LSTM(N, 3, 2), **parts).eval(), (torch.ones(2, B, 3),) * 2
+    model, params = from_torch(module, (IDS.T, start))
+    state = rnn.interop.state_from("torch", model, start)
+    found = rnn.apply(model, params, IDS.T.numpy(), state=state)[1]
+    assert_close(found.reshape(-1, V), module(IDS.T, start)[0].detach().numpy(), 1e-5)
+
+
+def test_a_state_that_the_module_rearranges_is_refused():
+    module = Net(lambda m, xs, h: m.rnn(xs, h.flip(0))[0], rnn=nn.GRU(N, 3, 2, batch_first=True))
+    with pytest.raises(ValueError, match="only an unchanged state"):
+        from_torch(module, (XS, torch.ones(2, B, 3)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda h: h[[1, 0]],
+        lambda h: h.transpose(0, 1).reshape(h.shape),
+        lambda h: torch.cat([h[..., 1:], h[..., :1]], -1),
+        lambda h: h[:, torch.arange(h.size(1)).flip(0)],
+    ],
+)
+def test_a_state_that_is_reordered_on_its_way_in_is_refused(change):
+    module = Net(lambda m, xs, h: m.rnn(xs, change(h))[0], rnn=nn.GRU(N, 3, 2, batch_first=True))
+    with pytest.raises(ValueError, match="rearranged"):
+        from_torch(module, (XS, torch.ones(2, B, 3)))
+
+
+def test_a_state_may_be_split_among_layers_only_in_order():
+    def two(first, second):
+        def forward(m, xs, h):
+            return m.b(m.a(xs, h[first][None])[0], h.chunk(2)[second].contiguous())[0]
+
+        return Net(forward, a=nn.GRU(N, 3, batch_first=True), b=nn.GRU(3, 3, batch_first=True))
+
+    model, params = from_torch(module := two(0, 1), (XS, h := torch.tensor(normal(2, B, 3))))
+    state = rnn.interop.state_from("torch", model, h)
+    ys = rnn.apply(model, params, XS.numpy(), state=state, time_major=False)[1]
+    assert_close(ys, module(XS, h).detach().numpy(), 1e-5)
+    with pytest.raises(ValueError, match="rearranged"):
+        from_torch(two(1, 0), (XS, h))
+
+
+def test_a_result_that_is_made_of_final_states_is_kept():
+    def forward(m, xs):
+        ys, h = m.rnn(xs)
+        return ys, torch.cat([h[0], h[1]], -1)[:, None]
+
+    module = Net(forward, rnn=nn.GRU(N, 3, 2, batch_first=True))
+    found = rnn.last_output(*from_torch(module, XS), XS.numpy(), time_major=False)[1]
+    assert_close(found, module(XS)[1][:, 0].detach().numpy(), 1e-5)
+
+
+def test_a_buffer_gets_no_gradient_and_a_gain_of_ones_gets_its_own(tmp_path):
+    module = Net(lambda m, xs: m.rnn(xs - m.mean)[0] * m.gain, rnn=lstm(), mean=XS[0, 0])
+    module.gain = nn.Parameter(torch.ones(3))
+    rnn.save(tmp_path / "model", *from_torch(module, XS))
+    model, params = rnn.load(tmp_path / "model")
+    module(XS).sum().backward()
+    found = jax.grad(lambda p: rnn.apply(model, p, XS.numpy(), time_major=False)[1].sum())(params)
+    first, _, last = (found[label] for label in model.children())
+    assert not (first["scale"].any() or first["offset"].any() or last["offset"].any())
+    assert_close(last["scale"], module.gain.grad.numpy(), 1e-5)
+
+
+def test_lengths_and_a_state_together():
+    def forward(m, xs, lengths, h=None):
+        packed = packing.pack_padded_sequence(xs, lengths, True, enforce_sorted=False)
+        return m.rnn(packed, h)[1][-1]
+
+    module = Net(forward, rnn=nn.GRU(N, 3, 2))
+    assert_matches(module, *from_torch(module, (XS, LENGTHS, torch.ones(2, B, 3))), XS, LENGTHS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    sound: torch.Tensor
+    extras: dict
+
+
+@pytest.mark.parametrize("width", [2, pytest.param(T, marks=pytest.mark.slow)])
+def test_static_features_in_a_dataclass_become_constants(width):
+    def forward(m, batch):
+        static, speaker = batch.extras["static"], m.embed(batch.extras["speaker"])
+        repeated = static.unsqueeze(1).expand(-1, batch.sound.size(1), -1)
+        xs = m.conv(torch.cat([batch.sound, repeated], -1).mT).mT + speaker[:, None]
+        return m.head(torch.cat([m.rnn(xs)[0][:, -1], static], -1))
+
+    parts = {"embed": nn.Embedding(V, N), "conv": nn.Conv1d(N + width, N, 2, 2)}
+    module = Net(forward, rnn=lstm(), head=nn.Linear(3 + width, 2), **parts)
+    batch = Batch(
+        XS, {"static": torch.tensor(normal(B, width)), "speaker": torch.tensor([1, 5, 2])}
+    )
+    options = {"constants": jax.tree.map(np.asarray, batch.extras), "time_major": False}
+    found = rnn.last_output(*from_torch(module, batch), XS.numpy(), **options)
+    assert_close(found, module(batch).detach().numpy(), 1e-5)
+
+
+def test_a_nested_dict_as_the_one_argument():
+    class Tagger(Net):
+        def forward(self, batch):
+            return self.rnn(batch["audio"]["sound"] + self.embed(batch["ids"]))[0]
+
+    module = Tagger(None, rnn=lstm(), embed=nn.Embedding(V, N))
+    converted = from_torch(module, batch := {"audio": {"sound": XS}, "ids": IDS})
+    found = rnn.apply(*converted, {"sound": XS.numpy(), "ids": IDS.numpy()}, time_major=False)[1]
+    assert_close(found, module(batch).detach().numpy(), 1e-5)
+
+
+def without_gradient(function, x):
+    with torch.no_grad():
+        return function(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "frozen", [lambda f, x: f(x).detach(), lambda f, x: f(x).data, without_gradient]
+)
+def test_padding_idx_and_detach_give_pytorchs_gradients(frozen, tmp_path):
+    def forward(m, ids):
+        xs = m.embed(ids)
+        return m.rnn(xs + frozen(m.fixed, xs))[0]
+
+    module = Net(forward, embed=nn.Embedding(V, N, -1), fixed=nn.Linear(N, N), rnn=lstm())
+    rnn.save(tmp_path / "model", *from_torch(module, IDS))
+    model, params = rnn.load(tmp_path / "model")
+    module(IDS).sum().backward()
+    found = jax.grad(lambda p: rnn.apply(model, p, IDS.numpy(), time_major=False)[1].sum())(params)
+    assert_close(found["embed"]["table"], module.embed.weight.grad.numpy(), 1e-5)
+    assert not found["embed"]["table"][-1].any() and not found["fixed"]["w"].any()
+    back = rnn.interop.to_torch(model, params)
+    back(IDS.T)[0].sum().backward()
+    assert_close(back.layers[0].weight.grad.numpy(), module.embed.weight.grad.numpy(), 1e-5)
+
+
+def test_a_forward_pass_for_inference_can_still_be_trained():
+    with torch.inference_mode():
+        module = Net(torch.inference_mode()(lambda m, xs: m.rnn(xs)[0].relu_()), rnn=lstm())
+    model, params = from_torch(module, XS)
+    found = jax.grad(lambda p: rnn.apply(model, p, XS.numpy(), time_major=False)[1].sum())(params)
+    assert found["rnn"]["w_x"].any()
+
+
+def test_the_module_and_the_example_are_left_as_they_were():
+    def forward(m, xs):
+        m.calls += 1
+        ys, m.hidden = m.rnn(xs.relu_())
+        m.history.append(ys)
+        return ys
+
+    module, xs = (
+        Net(forward, rnn=lstm(), hidden=(hidden := (torch.ones(1),)), history=[]),
+        XS.clone(),
+    )
+    module.register_buffer("calls", torch.zeros(()))
+    converted = from_torch(module, xs)
+    assert module.hidden is hidden and not module.history and not module.calls and module.training
+    assert torch.equal(xs, XS)
+    assert_matches(module, *converted, xs)
+
+
+def test_sizes_may_be_checked_and_used_as_shapes():
+    def forward(m, xs):
+        assert len(xs) > 0 and xs.size(1) <= 40
+        return m.rnn(xs[:, : xs.shape[1]].reshape(len(xs), xs.size(1), -1))[0]
+
+    module = Net(forward, rnn=lstm())
+    assert_matches(module, *from_torch(module, XS), XS)
+
+
+def test_a_scripted_function_is_refused():
+    with warnings.catch_warnings(action="ignore"):
+        unit = torch.jit.CompilationUnit("def limit(x):\n    return x.clamp_(-99, 99)\n")
+    with pytest.raises(ValueError, match="TorchScript"):
+        from_torch(Net(lambda m, xs: unit.limit(m.rnn(xs)[0]), rnn=lstm()), XS)
+
+
+def in_place(change):
+    def function(x):
+        change(x := x + x)
+        return x
+
+    return function
+
+
+# Each of these changes little or nothing on a short input with small values.
+HIDDEN = [
+    (in_place(lambda x: x[..., :2].clamp_(-50, 50)), "in place"),
+    (in_place(lambda x: x.data.clamp_(-50, 50)), "in place"),
+    (in_place(lambda x: F.hardtanh(x.view_as(x), -50, 50, True)), "in place"),
+    (in_place(lambda x: x.__setitem__(x > 50, 0)), "in place"),
+    (in_place(lambda x: torch.clamp(x, -50, 50, out=x[:])), "in place"),
+    (lambda x: (x * 1e4).to(torch.int16).float() / 1e4, "casts torch.float32 to torch.int16"),
+    (lambda x: x.half().float(), "casts torch.float32 to torch.float16"),
+    (lambda x: x.new_tensor(x.detach().clamp(-50, 50)), "new_tensor"),
+    (lambda x: F.softplus(x, threshold=9), "threshold"),
+    (lambda x: F.dropout(x, 1e-9), "random even in eval mode"),
+    (lambda x: torch.max(x, torch.tensor(-1)), "has a constant"),
+    (lambda x: x[: min(len(x), 20)], r"T, B = \(\d+, 21\)"),
+    (lambda x: x.clamp(-50, 50) if len(x) == 12 else x, r"T, B = \(\d+, 12\)"),
+    (lambda x: x.clamp(-50, 50) if 2 * x.shape[1] - 1 == 59 else x, r"T, B = \(30, "),
+    (lambda x: x.clamp(-50, 50) if x.size(1) < 4 else x, "depends on the length"),
+    (lambda x: x + 1e-9 * torch.randn(()), "random even in eval mode"),
+    (lambda x: x.clamp(-50, 50) if x.size(1) / 4 == 8 else x, r"T, B = \(32, "),
+    (lambda x: x[:, : min(x.size(1), 10**6)], "a number above"),
+    (lambda x: x[:, -min(int(x.size(1)), 30) :], "range of steps"),
+    (lambda x: x.transpose(0, 1)[: min(len(x[0]), 30)].transpose(0, 1), r"T, B = \(31, "),
+    (lambda x: x.split(30, 1)[0], r"T, B = \(32, "),
+    (lambda x: x * (torch.arange(x.size(1)) < 30)[:, None], r"T, B = \(32, "),
+    (lambda x: x * (torch.arange(x.size(1)) < 1500.0)[:, None], r"T, B = \(1502, "),
+    (lambda x: x[:, :: 1 + x.size(1) // 1500], r"T, B = \(1500, "),
+    (lambda x: x[:, :: math.ceil(x.size(1) / 1500)], r"T, B = \(1501, "),
+    (lambda x: x[:, : np.minimum(x.size(1), 2048)], "range of steps"),
+    (lambda x: x + (torch.arange(1500.0)[:, None] // 1200)[: x.size(1)], r"T, B = \(1500, "),
+    (lambda x: x / (1 + len(x) // 16), r"T, B = \(\d+, 16\)"),
+    (lambda x: x * (1 + (int(x.size(0)) > 16)), "depends on the length or the batch size"),
+    (lambda x: x.split(16)[0], r"T, B = \(\d+, 18\)"),
+    (lambda x: 2 * x if len(x) > 8 and x.size(1) > 50 else x, r"T, B = \(51, 9\)"),
+    (lambda x: 2 * x if (len(x) > 8) & (x.size(1) > 50) else x, r"T, B = \(51, 9\)"),
+]
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize(("function", "cause"), HIDDEN)
+def test_what_the_example_would_hide_is_refused(function, cause):
+    with pytest.raises(ValueError, match=cause):
+        from_torch(Net(lambda m, xs: m.rnn(function(xs))[0], rnn=lstm()), XS)
+
+
+def test_a_small_feature_is_not_lost_beside_a_large_one():
+    def forward(m, xs):
+        ys = torch.cat([m.rnn(xs)[0] * 1e-3, xs * 1e6], -1)
+        ys[..., :3].mul_(2)
+        return ys
+
+    with pytest.raises(ValueError, match="in place"):
+        from_torch(Net(forward, rnn=lstm()), XS)
 
 
 @pytest.mark.parametrize(
@@ -248,10 +568,12 @@ def test_what_the_caller_must_do_otherwise_is_mentioned(forward, example, messag
         (lambda m, xs: m.rnn(xs)[0][:, 2], "gets a range of steps"),
         (lambda m, xs: m.rnn(xs)[1][1][0].relu(), "c_n of 'rnn' is used"),
         (lambda m, xs: m.rnn(xs, m.rnn(xs)[1])[0], "starts from a state"),
+        (lambda m, xs: m.rnn(xs, (m.rnn(xs)[1][1],) * 2)[0], "starts from a state"),
+        (lambda m, xs: m.rnn(xs)[0] / len(xs), "depends on the length or the batch size"),
         (lambda m, xs: m.rnn(xs, (torch.ones(1, B, 3),) * 2)[0], "starts from a state"),
         (lambda m, xs: m.rnn(xs if xs.sum() > 0 else -xs)[0], "calls bool on its data"),
         (lambda m, xs: m.rnn(xs)[0] * xs.size(1), "depends on the length"),
-        (lambda m, xs: m.rnn(xs)[0] * (1 + (xs.size(1) < 5)), "on an input of 2 steps it differs"),
+        (lambda m, xs: m.rnn(xs)[0] * (1 + (xs.size(1) < 5)), r"T, B = \(2, 2\), it differs"),
         (lambda m, xs: m.rnn(xs[:, :100])[0], "a longer input would lose steps"),
         (lambda m, xs: m.rnn(xs[..., -100:, :])[0], "a longer input would lose steps"),
         (lambda m, xs: m.rnn(xs[..., 1:])[0], "it fails on the example.*Expected 4, got 3"),
@@ -259,7 +581,7 @@ def test_what_the_caller_must_do_otherwise_is_mentioned(forward, example, messag
         (lambda m, xs: m.rnn(xs - xs.mean(1, keepdim=True))[0], "combines different rows or steps"),
         (
             lambda m, xs: (ys := m.rnn(xs)[0], ys[..., :1].zero_())[0],
-            "something that tracing cannot see",
+            "changes a tensor in place",
         ),
     ],
 )
@@ -277,7 +599,7 @@ def test_what_one_row_or_one_more_step_would_hide_is_refused():
 
     with pytest.raises(ValueError, match=r"T, B = \(8, 2\), linear .* mixes rows"):
         from_torch(Net(mixing, rnn=lstm(bidirectional=True), head=nn.Linear(6, 2)), XS[:1])
-    with pytest.raises(ValueError, match="on an input of 18 steps it differs"):
+    with pytest.raises(ValueError, match=r"T, B = \(18, 3\), lstm gets a range of steps"):
         from_torch(
             Net(rounding_down, rnn=lstm(), conv=nn.Conv1d(N, N, 4, 4, 1)), torch.ones(2, 16, N)
         )
@@ -296,8 +618,9 @@ def test_a_forecaster_of_one_series():
         return m.head(m.rnn(xs.unsqueeze(-1))[0][:, -1]).view(-1, 5, 2).cpu()
 
     module = Net(forward, rnn=lstm(1), head=nn.Linear(3, 10))
-    with pytest.warns(UserWarning, match="no feature axis"):
-        converted = from_torch(module, XS[..., 0])
+    with pytest.raises(ValueError, match="no feature axis"):
+        from_torch(module, XS[..., 0])
+    converted = from_torch(module, XS[..., 0], accept="layout")
     found = rnn.last_output(*converted, XS[..., :1].numpy(), time_major=False)
     assert_close(found, module(XS[..., 0]).detach().numpy(), 1e-5)
 
@@ -358,11 +681,16 @@ def random_stage(rng, width, has_time):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("JAXRNN_RANDOM_MODELS", 12))))
 def test_a_random_model_matches_or_is_refused_by_name(seed):
     rng, stages = np.random.default_rng(seed), [(nn.Embedding(V, N), lambda m, x: m(x), N, True)]
     for _ in range(rng.integers(2, 7)):
         stages.append(random_stage(rng, *stages[-1][2:]))
+    has_unsupported = seed % 3 == 2
+    if has_unsupported:
+        function = HIDDEN[rng.integers(len(HIDDEN))][0]
+        stages.insert(rng.integers(len(stages)) + 1, (nn.Identity(), lambda _, x: function(x)))
     stages, xs = (stages, IDS) if seed % 2 else (stages[1:], XS)
 
     def forward(m, x):
@@ -371,6 +699,19 @@ def test_a_random_model_matches_or_is_refused_by_name(seed):
         return x
 
     module = Net(forward, parts=nn.ModuleList(stage[0] for stage in stages))
-    is_lacking = "PReLU" in repr(module)
-    with pytest.raises(ValueError, match="prelu") if is_lacking else contextlib.nullcontext():
-        assert_matches(module, *from_torch(module, xs), xs)
+    try:
+        converted = from_torch(module, xs)
+    except ValueError as error:
+        assert has_unsupported or ("PReLU" in repr(module) and "prelu" in str(error))
+        return
+    assert_matches(module, *converted, xs)
+    long = rng.integers(V, size=(24, 40)) if seed % 2 else 100 * normal(24, 40, N) - 50
+    expected = module(torch.tensor(long)).detach().numpy()
+    if expected.ndim == 2:
+        found = rnn.last_output(*converted, long, time_major=False)
+    else:
+        found = rnn.apply(*converted, long, time_major=False)[1]
+    # Large inputs magnify rounding errors, so measure PyTorch's own against float64.
+    exact = module.double()(torch.tensor(long if seed % 2 else long.astype(float))).detach().numpy()
+    assert found.shape == exact.shape
+    assert abs(found - exact).max() <= 1e-5 * abs(exact).max() + 20 * abs(expected - exact).max()

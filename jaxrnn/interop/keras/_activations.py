@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxrnn.activations import Activation, written_out
-from jaxrnn.interop.keras._sources import Entry
+from jaxrnn.interop.keras._configs import ACTIVATIONS, check_is_understood
+from jaxrnn.interop.keras._sources import Entry, Source
 
 _SAME_NAMES = "sigmoid tanh relu elu selu celu gelu softplus softsign log_sigmoid tanh_shrink"
 _ACTIVATIONS: dict[str, Activation] = {name: name for name in _SAME_NAMES.split()} | {
@@ -21,25 +22,23 @@ _ACTIVATIONS: dict[str, Activation] = {name: name for name in _SAME_NAMES.split(
     **dict.fromkeys(("silu", "swish"), jax.nn.silu),
     **{name: getattr(jax.nn, name) for name in ("softmax", "log_softmax", "mish")},
 }
-LAYERS = "Activation", "ReLU", "LeakyReLU", "ELU", "Softmax"
 
 
-def by_setting(given: Entry | str | None, version: int, where: str) -> Activation:
-    if isinstance(given, dict) and given["class_name"] in LAYERS:
-        return by_layer(given, version, where)
+def by_setting(given: Entry | str | None, source: Source, where: str) -> Activation:
+    if isinstance(given, dict) and given["class_name"] in ACTIVATIONS:
+        return by_layer(given, source, where)
     if not isinstance(given := given or "linear", str) or given not in _ACTIVATIONS:
         what = given if isinstance(given, str) else given["class_name"]
         raise ValueError(f"{where} is {what!r}, which is not one of {list(_ACTIVATIONS)}")
-    is_older = (given, version) == ("hard_sigmoid", 2)
+    is_older = given == "hard_sigmoid" and source.version < (3,)
     return written_out(("hard_sigmoid", 0.2, 0.5) if is_older else _ACTIVATIONS[given])
 
 
-def by_layer(entry: Entry, version: int, where: str) -> Activation:
-    if str(entry.get("module", "keras")).partition(".")[0] != "keras":
-        raise ValueError(f"{where} is a custom class, which cannot be converted")
+def by_layer(entry: Entry, source: Source, where: str) -> Activation:
+    check_is_understood(entry, source)
     match entry["class_name"], entry["config"]:
         case "Activation", {"activation": given}:
-            return by_setting(given, version, where)
+            return by_setting(given, source, where)
         case ("ReLU", {"threshold": 0, "max_value": None, "negative_slope": slope}) | (
             "LeakyReLU",
             {"negative_slope": slope} | {"alpha": slope},

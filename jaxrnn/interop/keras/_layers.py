@@ -22,27 +22,20 @@ from jaxrnn.interop._assemble import (
     stack_layers,
 )
 from jaxrnn.interop._network import Path, Value
-from jaxrnn.interop._sources import warn
-from jaxrnn.interop.keras import _activations
+from jaxrnn.interop._sources import differs
+from jaxrnn.interop.keras import _activations, _masks
+from jaxrnn.interop.keras._configs import ACTIVATIONS, CELLS, MERGES, check_is_understood, name_of
+from jaxrnn.interop.keras._masks import Masked
 from jaxrnn.interop.keras._sources import Entry, Source
 from jaxrnn.layers.convolution import Conv1D
 from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm, RMSNorm
-from jaxrnn.layers.pooling import Pool1D
+from jaxrnn.layers.pooling import Pool, Pool1D
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman
 from jaxrnn.layers.stochastic import Dropout
 
-MASKS = "In jaxrnn the mask reaches every layer, even where Keras warns that it drops its mask."
 _DIRECTIONS = {"concat": "concat", "sum": "sum", "mul": "mul", "ave": "mean"}
-_MERGE_LAYERS = "Add", "Multiply", "Subtract", "Maximum", "Minimum", "Concatenate"
 _OPERATORS = {"__operators__.add": "add", "math.multiply": "multiply", "math.subtract": "subtract"}
-_CELLS = "LSTM", "GRU", "SimpleRNN"
-_PER_STEP_LAYERS = (
-    "Dense",
-    "Dropout",
-    "LayerNormalization",
-    "BatchNormalization",
-    *_activations.LAYERS,
-)
+_PER_STEP_LAYERS = "Dense", "Dropout", "LayerNormalization", "BatchNormalization", *ACTIVATIONS
 
 
 class Reader:
@@ -56,47 +49,48 @@ class Reader:
     def _weights(self) -> list[np.ndarray]:
         return self._source.weights(self._entries)
 
-    def results(self, inputs: list[Value]) -> list[Callable[[], Value]]:
+    def results(self, inputs: list[Masked]) -> list[Callable[[], Masked]]:
         """The layer's output and then any states, each as a function that builds it."""
-        entry = self._entries[-1]
-        is_operation = ".ops" in str(entry.get("module"))  # such as that of `a + b`
-        if is_operation and entry["class_name"] not in _MERGE_LAYERS:
-            raise ValueError(f"{name_of(entry)} is an operation that cannot be converted")
-        value = self._output(entry, *inputs)
+        entry, (x, *others) = self._entries[-1], inputs
+        kind, config, path = entry["class_name"], entry["config"], self._path
+        states: list[Callable[[], Masked]] = []
+        if kind in (*MERGES, "Average", "Dot", "TFOpLambda"):
+            output = self._merge(entry, inputs)
+        elif others:
+            raise ValueError(f"{name_of(entry)} is given an initial state, or other inputs")
+        elif kind == "Masking" and not x.value.is_vector:
+            output = _masks.masking(path, x.value, config["mask_value"])
+        elif kind == "Embedding" and config["mask_zero"]:
+            mask = _masks.masking(_masks.beside(path, "mask"), x.value, 0).mask
+            output = Masked(self._output(entry, x), mask)
+        else:
+            if kind in (*CELLS, "RNN", "Bidirectional"):
+                value, sequence = self._recurrent(entry, x)
+                states = [functools.partial(_state, entry, sequence, i) for i in range(4)]
+            else:
+                value = self._output(entry, x)
+            mask = None if value.is_vector else x.mask
+            output = Masked(value, _masks.mask_after(entry, mask, self._source.version))
         if vars(self).get("_weights"):
             raise ValueError(f"{name_of(entry)} has more weights than its config accounts for")
-        if len(self._entries) == 1:
-            return [lambda: value]
-        return [lambda: value, *(functools.partial(_state, entry, value, i) for i in range(4))]
+        return [lambda: output, *states]
 
-    def _output(self, entry: Entry, x: Value, *others: Value) -> Value:
-        check_is_plain(entry, self._source)
-        kind, config, path = entry["class_name"], entry["config"], self._path
-        if kind in (*_MERGE_LAYERS, "Average", "Dot"):
-            return self._merge(entry, x, *others)
-        if kind == "TFOpLambda" and config["function"] in _OPERATORS:
-            return _network.merge(path, _OPERATORS[config["function"]], x, *others)
-        if others:
-            raise ValueError(f"{name_of(entry)} is given an initial state, or other inputs")
+    def _output(self, entry: Entry, masked: Masked) -> Value:
+        check_is_understood(entry, self._source)
+        kind, config, path, x = entry["class_name"], entry["config"], self._path, masked.value
         match kind:
             case "InputLayer" | "Identity" | "ActivityRegularization":
                 return x
-            case "Masking":
-                warn(f"{name_of(entry)} makes a mask: pass the same one to apply. {MASKS}")
-                return x
             case "TimeDistributed" if config["layer"]["class_name"] in _PER_STEP_LAYERS:
-                return self._output(config["layer"], x)
-            case "Bidirectional" | "RNN" | "LSTM" | "GRU" | "SimpleRNN":
-                return self._recurrent(entry, x)
+                return self._output(config["layer"], masked)
             case "LSTMCell" | "GRUCell" | "SimpleRNNCell" | "StackedRNNCells":
                 return _network.add(path, *self._cell(entry), x)
             case "Embedding":
-                if config["mask_zero"]:
-                    warn(f"{name_of(entry)} has mask_zero: pass mask=(ids != 0) to apply. {MASKS}")
+                if x.node.layer is not None:
+                    raise ValueError(f"{name_of(entry)} reads ids that a layer has computed")
                 shape = config["input_dim"], config["output_dim"]
-                return self._add(
-                    Embedding(*shape), {"table": self._take(entry, shape)}, x, shape[1]
-                )
+                table = self._take(entry, shape)
+                return self._add(Embedding(*shape), {"table": table}, x, shape[1])
             case "Dense":
                 size, options = config["units"], self._bias_and_activation(entry)
                 return self._add(Dense(size, **options), self._w_and_b(entry, -1, size), x, size)
@@ -112,7 +106,12 @@ class Reader:
                 return _network.add_temporal(
                     path, Pool1D(mode, size, stride=config["strides"][0]), {}, x
                 )
-            case "GlobalMaxPooling1D" | "GlobalAveragePooling1D" if not config.get("keepdims"):
+            case "GlobalAveragePooling1D" if mask := _masks.mask_of(masked, entry):
+                mean = _masks.skipping(Pool("mean"))
+                return _network.last_of(
+                    _network.add_temporal(path, mean, {}, x, mask, width=x.width)
+                )
+            case "GlobalMaxPooling1D" | "GlobalAveragePooling1D":
                 return _network.pool(path, "max" if "Max" in kind else "mean", x)
             case "RepeatVector" if x.is_vector:
                 return _network.repeated(x, config["n"])
@@ -120,10 +119,12 @@ class Reader:
                 return self._add(_dropout(entry), {}, x)
             case "LayerNormalization" | "RMSNormalization" | "BatchNormalization":
                 return self._norm(entry, x)
-            case _ if kind in _activations.LAYERS:
-                activation = _activations.by_layer(entry, self._source.version, name_of(entry))
+            case "Softmax" if masked.mask:
+                raise ValueError(f"{name_of(entry)} would apply the mask of its steps to features")
+            case _ if kind in ACTIVATIONS:
+                activation = _activations.by_layer(entry, self._source, name_of(entry))
                 return _network.activate(path, activation, x)
-        raise ValueError(f"{name_of(entry)} is an unsupported layer, or has unsupported settings")
+        raise ValueError(f"{name_of(entry)} has unsupported settings, or an unsupported input")
 
     def _add(self, layer: Layer, params: Any, x: Value, width: int | None = None) -> Value:
         return _network.add(self._path, layer, params, x, width=width, **self._shared)
@@ -144,7 +145,7 @@ class Reader:
 
     def _activation(self, entry: Entry, key: str) -> Activation:
         where = f"the {key} of {name_of(entry)}"
-        return _activations.by_setting(entry["config"][key], self._source.version, where)
+        return _activations.by_setting(entry["config"][key], self._source, where)
 
     def _bias_and_activation(self, entry: Entry) -> dict[str, Any]:
         activation = self._activation(entry, "activation")
@@ -159,24 +160,24 @@ class Reader:
             {"b": self._take(entry, shape[-1:])} if entry["config"]["use_bias"] else {}
         )
 
-    def _merge(self, entry: Entry, *sources: Value) -> Value:
+    def _merge(self, entry: Entry, inputs: list[Masked]) -> Masked:
         kind, config = entry["class_name"], entry["config"]
+        sources = [x.value for x in inputs]
         if kind == "Concatenate":
             _check_is_last_axis(entry, config["axis"], sources[0])
+        if kind == "TFOpLambda" and config["function"] not in _OPERATORS:
+            raise ValueError(f"{name_of(entry)} is an unsupported operation")
         if kind != "Dot":
-            return _network.merge(
-                self._path, "mean" if kind == "Average" else kind.lower(), *sources
-            )
+            how = _OPERATORS.get(config.get("function"), kind.lower().replace("average", "mean"))
+            return _masks.merge(self._path, entry, how, inputs, self._source.version)
         if config["normalize"] or not sources[0].is_vector:
             raise ValueError(f"{name_of(entry)} converts only between vectors, without normalize")
         total = _network.add(self._path, graph.Function(jnp.vecdot), {}, *sources)
-        return _network.add(self._path, graph.Reshape([1]), {}, total, width=1)
+        return Masked(_network.add(self._path, graph.Reshape([1]), {}, total, width=1))
 
     def _norm(self, entry: Entry, x: Value) -> Value:
         kind, config = entry["class_name"], entry["config"]
         _check_is_last_axis(entry, config["axis"], x)
-        if config.get("rms_scaling"):
-            raise ValueError(f"{name_of(entry)} has rms_scaling: use RMSNormalization")
         epsilon = config["epsilon"]
         if kind == "RMSNormalization":
             return self._add(RMSNorm(epsilon=epsilon), {"scale": self._take(entry, (-1,))}, x)
@@ -191,41 +192,53 @@ class Reader:
         statistics = gain, offset, self._take(entry, (width,)), self._take(entry, (width,))
         return _network.batch_norm(self._path, x, statistics, epsilon, **self._shared)
 
-    def _recurrent(self, entry: Entry, x: Value) -> Value:
-        config = entry["config"]
+    def _recurrent(self, entry: Entry, x: Masked) -> tuple[Value, Value]:
+        """The layer's output, and the sequence of its states `h`."""
+        config, mask = entry["config"], _masks.mask_of(x, entry)
         if entry["class_name"] != "Bidirectional":
-            converted, widths = self._cell(entry), [_units(entry)]
-            x = dataclasses.replace(x, is_reversed=x.is_reversed != config["go_backwards"])
+            (layer, params), widths = self._cell(entry), [_units(entry)]
+            gives_zeros = config.get("zero_output_for_mask")
         else:
-            directions, merge = (
-                [config["layer"], config.get("backward_layer") or config["layer"]],
-                config["merge_mode"],
-            )
-            if merge not in _DIRECTIONS:
+            directions = [config["layer"], config.get("backward_layer") or config["layer"]]
+            if (merge := config["merge_mode"]) not in _DIRECTIONS:
                 raise ValueError(f"{name_of(entry)} has merge_mode {merge}, which is not supported")
             if (config := directions[0]["config"])["go_backwards"]:
-                raise ValueError(
-                    f"{name_of(entry)} has go_backwards in its forward layer, which is not "
-                    "supported"
-                )
-            converted = combine_directions(list(map(self._cell, directions)), _DIRECTIONS[merge])
+                raise ValueError(f"{name_of(entry)} has go_backwards in its forward layer")
+            layer, params = combine_directions([*map(self._cell, directions)], _DIRECTIONS[merge])
             widths = list(map(_units, directions if merge == "concat" else directions[:1]))
-        value = _network.add_temporal(self._path, *converted, x, width=sum(widths), **self._shared)
-        return value if config["return_sequences"] else _network.last_of(value)
+            gives_zeros = config["return_sequences"]
+            if mask and gives_zeros and self._source.version < (2, 4):
+                differs(
+                    "mask", f"{name_of(entry)} gives zeros at masked steps, as newer Keras does"
+                )
+        sources = [
+            dataclasses.replace(value, is_reversed=value.is_reversed != config["go_backwards"])
+            for value in filter(None, (x.value, mask))
+        ]
+        layer = _masks.skipping(layer) if mask else layer
+        hs = _network.add_temporal(
+            self._path, layer, params, *sources, width=sum(widths), **self._shared
+        )
+        if not (mask and gives_zeros):
+            return hs if config["return_sequences"] else _network.last_of(hs), hs
+        if not config["return_sequences"]:
+            raise ValueError(f"{name_of(entry)} has zero_output_for_mask without return_sequences")
+        return _masks.zeroed(self._path, hs, sources[1]), hs
 
     def _cell(self, entry: Entry) -> Converted:
-        check_is_plain(entry, self._source)
+        check_is_understood(entry, self._source)
         kind, config = entry["class_name"], entry["config"]
         if config.get("stateful"):
-            warn(
-                f"{name_of(entry)} is stateful: pass its states to apply, and then pass each "
-                "returned state to the next call"
+            differs(
+                "stateful",
+                f"{name_of(entry)} is stateful, while apply starts afresh unless you pass it the "
+                "state that its previous call returned",
             )
         if kind == "RNN":
             return self._cell(config["cell"])
         if kind == "StackedRNNCells":
             return stack_layers([self._cell(cell) for cell in config["cells"]])
-        if (kind := kind.removesuffix("Cell")) not in _CELLS:
+        if (kind := kind.removesuffix("Cell")) not in CELLS:
             raise ValueError(f"{name_of(entry)} is a kind of cell that cannot be converted")
 
         size, activation = config["units"], self._activation(entry, "activation")
@@ -254,27 +267,6 @@ class Reader:
         return labelled({"dropout": dropout, "cell": converted})
 
 
-def name_of(entry: Entry) -> str:
-    return f"{entry['class_name']} {entry['config'].get('name')!r}"
-
-
-def check_is_plain(entry: Entry, source: Source) -> None:
-    config = entry["config"]
-    module = entry.get("module", None if source.names_modules else "keras")
-    if str(module).partition(".")[0] not in ("keras", "tf_keras"):
-        raise ValueError(f"{name_of(entry)} is a custom class, which cannot be converted")
-    policy = config.get("dtype")
-    plain = "DTypePolicy", "FloatDTypePolicy", "Policy"
-    if isinstance(policy, dict) and policy["class_name"] not in plain:
-        raise ValueError(
-            f"{name_of(entry)} is quantized ({policy['class_name']}), which is not supported"
-        )
-    if config.get("lora_rank"):
-        raise ValueError(f"{name_of(entry)} has lora_rank set: merge its weights first")
-    if config.get("time_major") or config.get("data_format") == "channels_first":
-        raise ValueError(f"{name_of(entry)} takes its axes in an order other than [B, T, features]")
-
-
 def _check_is_last_axis(entry: Entry, axis: Any, x: Value) -> None:
     rank = 2 if x.is_vector else 3
     match entry:
@@ -289,17 +281,16 @@ def _units(entry: Entry) -> int:
     return config.get("units") or _units(config.get("cell") or config["cells"][-1])
 
 
-def _state(entry: Entry, output: Value, index: int) -> Value:
+def _state(entry: Entry, output: Value, index: int) -> Masked:
     """One of the states that `return_state` adds. Only `h` converts, as the `last_output`."""
     config = entry["config"]
-    if entry["class_name"] in _CELLS and index == 0:
-        return _network.last_of(output)
-    if config.get("merge_mode") == "concat" and (kind := config["layer"]["class_name"]) in _CELLS:
+    if entry["class_name"] in CELLS and index == 0:
+        return Masked(_network.last_of(output))
+    if config.get("merge_mode") == "concat" and (kind := config["layer"]["class_name"]) in CELLS:
         size, backward = _units(config["layer"]), 2 if kind == "LSTM" else 1
         if index in (0, backward) and output.width:
-            return _network.slice_features(
-                _network.last_of(output), *((size, output.width) if index else (0, size))
-            )
+            ends = (size, output.width) if index else (0, size)
+            return Masked(_network.slice_features(_network.last_of(output), *ends))
     raise ValueError(f"a state of {name_of(entry)} other than h is used, which is not supported")
 
 

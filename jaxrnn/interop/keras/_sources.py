@@ -14,6 +14,7 @@ from jaxrnn._core.extras import require
 from jaxrnn.interop.keras import _hdf5
 
 Entry: TypeAlias = dict[str, Any]  # a serialized object: its "class_name" and its "config"
+Version: TypeAlias = tuple[int, ...]
 
 _MAX_CONFIG_BYTES, _MAX_EXPANSION = 2**24, 100
 _ROLES = "kernel", "recurrent_kernel", "bias", "gamma", "beta", "moving_mean", "moving_variance"
@@ -25,7 +26,7 @@ class Source(NamedTuple):
 
     entry: Entry
     weights: Callable[[list[Entry]], list[np.ndarray]]
-    version: int = 3
+    version: Version
     names_modules: bool = True  # older files may have only the names of classes
 
 
@@ -44,11 +45,12 @@ def from_live(model: Any) -> Source:
         return layer.get_weights()
 
     try:
-        return Source(_plain(keras.saving.serialize_keras_object(model)), weights)
+        entry = _plain(keras.saving.serialize_keras_object(model))
     except (TypeError, NotImplementedError) as error:
         raise ValueError(
             f"{model.name!r} has a setting that Keras cannot serialize: {error}"
         ) from error
+    return Source(entry, weights, _version(keras.__version__))
 
 
 def _check_uses(layer: Any, keras: Any) -> None:
@@ -78,7 +80,7 @@ def from_file(path: Any) -> Source:
                 raise ValueError(f"its {member} would unpack to {info.file_size:,} bytes")
             return archive.read(info)
 
-        version = _major(json.loads(read("metadata.json"))["keras_version"])
+        version = _version(json.loads(read("metadata.json"))["keras_version"])
         entry = _plain(json.loads(read("config.json")))
         contents = _hdf5.read(read("model.weights.h5", _MAX_EXPANSION))
     # Keras 2.13 has a longer name for "layers", and on Windows it writes backslashes.
@@ -95,7 +97,7 @@ def from_file(path: Any) -> Source:
         folder = "".join(map(_folder, entries, entries[1:]))
         return list(_under(folder, entries[-1], arrays))
 
-    return Source(entry, weights, version, names_modules=version > 2)
+    return Source(entry, weights, version, names_modules=version >= (3,))
 
 
 def _folder(model: Entry, layer: Entry, key: str = "layers") -> str:
@@ -129,8 +131,11 @@ def _under(folder: str, entry: Entry, arrays: dict[str, np.ndarray]) -> Iterator
 def _from_h5(contents: _hdf5.Contents) -> Source:
     root = contents.attributes[""]
     if "model_config" not in root:
+        version = root.get("keras_version", "of the version that wrote them")
         raise ValueError(
-            "it holds only weights: load them into their model in Keras, and save the whole model"
+            f"it holds only weights: load them into their model in Keras {version}, and save the "
+            "whole model there. Another version may build a different model from the same code, "
+            "since the default recurrent_activation, reset_after and hard_sigmoid have changed"
         )
 
     def weights(entries: list[Entry]) -> list[np.ndarray]:
@@ -147,7 +152,7 @@ def _from_h5(contents: _hdf5.Contents) -> Source:
         return [contents.arrays[f"{folder}/{name}"] for name in names]
 
     entry = _plain(json.loads(root["model_config"]))
-    return Source(entry, weights, _major(root.get("keras_version", "1")), names_modules=False)
+    return Source(entry, weights, _version(root.get("keras_version", "1")), names_modules=False)
 
 
 def _sort_key(path: list[str], entry: Entry) -> tuple[bool, int, int]:
@@ -165,10 +170,10 @@ def _sort_key(path: list[str], entry: Entry) -> tuple[bool, int, int]:
     return is_backward, cell, _ROLES.index(path[-1]) if path[-1] in _ROLES else 0
 
 
-def _major(version: str) -> int:
+def _version(version: str) -> Version:
     if not version.startswith(("2.", "3.")):
         raise ValueError(f"Keras {version} saved it, and only files of Keras 2 and 3 are supported")
-    return int(version[0])
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _plain(value: Any) -> Any:

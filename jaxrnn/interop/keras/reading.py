@@ -1,7 +1,7 @@
 """Imports a Keras model by walking its config from the outputs back to the inputs."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from jaxrnn import graph
@@ -9,26 +9,30 @@ from jaxrnn._core.arrays import PyTree
 from jaxrnn._core.labels import numbered
 from jaxrnn._model import Layer
 from jaxrnn.interop import _network
-from jaxrnn.interop._assemble import Converted, on_device
+from jaxrnn.interop._assemble import Converted, batch_first, on_device
 from jaxrnn.interop._network import Path, Value
-from jaxrnn.interop._sources import is_path, naming_file, warn
-from jaxrnn.interop.keras._layers import MASKS, Reader, check_is_plain, name_of
+from jaxrnn.interop._sources import accepting, differs, is_path, naming_file
+from jaxrnn.interop.keras._configs import MODELS, check_is_understood, name_of
+from jaxrnn.interop.keras._layers import Reader
+from jaxrnn.interop.keras._masks import GivenMasks, Masked, mask_after
 from jaxrnn.interop.keras._sources import Entry, Source, from_file, from_live
+from jaxrnn.stack import Stack
 
-_MODELS = "Sequential", "Functional", "Model"
 
-
-def from_keras(source: Any) -> tuple[Layer, PyTree]:
+def from_keras(source: Any, *, accept: str | Iterable[str] = ()) -> tuple[Layer, PyTree]:
     """Converts a Keras layer, a whole model or its file to `(model, params)`.
 
     Keras is batch-major, so pass `time_major=False` to `apply`. If the Keras model returns one
-    vector per sequence, call `last_output`. Keras handles masks and stateful layers implicitly,
-    while `apply` needs you to pass `mask` and `state`; the converter warns when that is the case.
-    `BatchNormalization` becomes the scale and offset that it applies at inference.
+    vector per sequence, call `last_output`. Pass an input with no time axis in `constants`.
+    The masks of `mask_zero` and `Masking` become part of the model, and reach the same layers as in
+    the version of Keras that saved it. `BatchNormalization` becomes an `Affine`.
 
     Args:
         source: a built layer or model of Keras 3, or the path of a `.keras` or `.h5` file of Keras
             2 or 3. Only a file's config and arrays are read, which needs h5py but not Keras.
+        accept: the differences to allow. With "go_backwards", outputs stay in the order of the
+            inputs, where Keras reverses them. With "stateful", you pass the state from call to
+            call. With "mask", a mask that cannot be reproduced is left for you to give to `apply`.
 
     Returns:
         A model from `[B, T, I]`, or token ids `[B, T]`, to `[B, T, O]`, and its params in float32
@@ -47,8 +51,11 @@ def from_keras(source: Any) -> tuple[Layer, PyTree]:
         >>> params["w_x"].shape
         (3, 24)
     """
-    with naming_file(source):
-        return on_device(_convert(from_file(source) if is_path(source) else from_live(source)))
+    with naming_file(source), accepting(accept, ("go_backwards", "stateful", "mask")):
+        read = from_file(source) if is_path(source) else from_live(source)
+        converted = _convert(read)
+    has_time = "Cell" not in read.entry["class_name"]
+    return on_device(batch_first(converted) if has_time else converted)
 
 
 class Tensor(NamedTuple):
@@ -61,33 +68,34 @@ class Tensor(NamedTuple):
 
 def _convert(source: Source) -> Converted:
     entry = source.entry
-    ends = _endpoints(entry, "input_layers") if entry["class_name"] in _MODELS[1:] else {}
+    ends = _endpoints(entry, "input_layers") if entry["class_name"] in MODELS[1:] else {}
     inputs = (
         _inputs(entry, ends) if len(ends) > 1 else [_network.model_input("input", _width(entry))]
     )
-    outputs = [output() for output in _call(source, [entry], inputs)]
+    results = _call(source, [entry], list(map(Masked, inputs)))
+    outputs = [result().value for result in results[: None if entry["class_name"] in MODELS else 1]]
     if any(output.is_reversed for output in outputs):
-        warn(
-            "with go_backwards, Keras returns its outputs in reverse order; in jaxrnn, ys[t] "
-            "belongs to xs[t]"
+        differs(
+            "go_backwards",
+            "with go_backwards, Keras returns its outputs in reverse order, while in jaxrnn ys[t] "
+            "belongs to xs[t]",
         )
-    if len(outputs) > 1 and entry["class_name"] in _MODELS:
-        return _network.assemble(
-            dict(zip(_endpoints(entry, "output_layers"), outputs, strict=True))
-        )
+    if len(outputs) > 1:
+        names = _endpoints(entry, "output_layers")
+        return _network.assemble(dict(zip(names, outputs, strict=True)))
     model, params = _network.assemble(outputs[0])
-    if entry["class_name"] in _MODELS or len(params) != 1:
+    if entry["class_name"] in MODELS or not isinstance(model, Stack) or len(params) != 1:
         return Converted(model, params)
     return Converted(*model.children().values(), *params.values())
 
 
 def _inputs(model: Entry, ends: dict[str, Tensor]) -> list[Value]:
     """The values of a model's several inputs. One with no time axis is read from `constants`."""
-    layers = {layer["config"]["name"]: layer for layer in model["config"]["layers"]}
+    layers = {_label(layer): layer for layer in model["config"]["layers"]}
     looked_up = {
         tensor.layer
         for layer in layers.values()
-        if layer["class_name"] in ("Embedding", *_MODELS)
+        if layer["class_name"] in ("Embedding", *MODELS)
         for call in layer["inbound_nodes"]
         for tensor in _arguments(call)[0]
     }
@@ -103,12 +111,9 @@ def _inputs(model: Entry, ends: dict[str, Tensor]) -> list[Value]:
             f"the inputs {list(values)} have {sorted(counts)} steps, but jaxrnn needs them all to "
             "have the same number"
         )
-    if len(values) > 1 and _makes_masks(model):
-        warn(f"apply takes one mask for all of {list(values)}, so they must be padded alike")
     for name, width in constants.items():
         if not values:
             raise ValueError(f"none of the inputs {list(ends)} has a time axis")
-        warn(f"the input {name!r} has no time axis: pass it as constants={{{name!r}: ...}}")
         sequence = next(iter(values.values()))
         values[name] = _network.last_of(
             _network.add((name,), graph.Constant(name), {}, sequence, width=width)
@@ -116,18 +121,12 @@ def _inputs(model: Entry, ends: dict[str, Tensor]) -> list[Value]:
     return [values[name] for name in ends]
 
 
-def _makes_masks(entry: Entry) -> bool:
-    config = entry["config"]
-    is_own = entry["class_name"] == "Masking" or config.get("mask_zero")
-    return bool(is_own) or any(map(_makes_masks, config.get("layers", ())))
-
-
-def _call(source: Source, entries: list[Entry], inputs: list[Value]) -> list[Callable[[], Value]]:
+def _call(source: Source, entries: list[Entry], inputs: list[Masked]) -> list[Callable[[], Masked]]:
     """The results of the last of `entries`, built lazily so that an unused one cannot raise."""
     entry = entries[-1]
-    check_is_plain(entry, source)
-    if entry["class_name"] not in _MODELS:
-        path: Path = tuple(inner["config"]["name"] for inner in entries[len(entries) > 1 :])
+    check_is_understood(entry, source)
+    if entry["class_name"] not in MODELS:
+        path: Path = tuple(map(_label, entries[len(entries) > 1 :]))
         return Reader(source, entries, path).results(inputs)
     if entry["class_name"] == "Sequential":
         last = inputs[0]
@@ -135,34 +134,46 @@ def _call(source: Source, entries: list[Entry], inputs: list[Value]) -> list[Cal
             last = _call(source, [*entries, layer], [last])[0]()
         return [lambda: last]
 
-    layers = {
-        layer.get("name", layer["config"]["name"]): layer for layer in entry["config"]["layers"]
-    }
+    layers = {_label(layer): layer for layer in entry["config"]["layers"]}
     starts = dict(zip(_endpoints(entry, "input_layers").values(), inputs, strict=True))
 
     @functools.cache
-    def results(name: str, number: int) -> list[Callable[[], Value]]:
+    def results(name: str, number: int) -> list[Callable[[], Masked]]:
         layer = layers[name]
         calls = layer["inbound_nodes"]
-        if layer["class_name"] in _MODELS:  # a nested model may also count the call that built it
+        if layer["class_name"] in MODELS:  # a nested model may also count the call that built it
             number -= _first_call(entry, name)
         tensors, others = _arguments(calls[number])
-        if others.pop("mask", None) is not None:
-            warn(f"{name_of(layer)} is given a mask: pass the same one to apply. {MASKS}")
+        given = others.pop("mask", None)
         if unknown := [key for key, value in others.items() if value not in (None, False, [])]:
             raise ValueError(
                 f"{name_of(layer)} is called with {unknown[0]}, which is not supported"
             )
-        return list(
-            map(functools.cache, _call(source, [*entries, layer], list(map(value, tensors))))
-        )
+        arguments = list(map(value, tensors))
+        own = arguments[0].mask
+        is_list = isinstance(given, list) and not isinstance(given[0], str)
+        for i, mask in enumerate(given if is_list else [given]):
+            if mask is not None:
+                arguments[i] = masks.attach(mask, arguments[i], layer)
+        first, *rest = map(functools.cache, _call(source, [*entries, layer], arguments))
+        if given and layer["class_name"] not in MODELS and (3,) <= source.version < (3, 11):
+            # These versions pass on the input's own mask, and not the one that was given.
+            output = first().value
+            mask = mask_after(layer, None if output.is_vector else own, source.version)
+            return [lambda: Masked(output, mask), *rest]
+        return [first, *rest]
 
-    def value(tensor: Tensor) -> Value:
+    def value(tensor: Tensor) -> Masked:
         if tensor in starts:
             return starts[tensor]
         return results(tensor.layer, tensor.call)[tensor.position]()
 
+    masks = GivenMasks(layers, lambda history: value(Tensor(*history)).value)
     return [functools.partial(value, end) for end in _endpoints(entry, "output_layers").values()]
+
+
+def _label(entry: Entry) -> str:
+    return entry.get("name") or entry["config"]["name"]  # an operation's config may have none
 
 
 def _first_call(model: Entry, name: str) -> int:

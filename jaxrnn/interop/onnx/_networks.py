@@ -1,158 +1,110 @@
-"""Groups recurrent nodes into networks: chains in which each reads only the one before it."""
+"""Groups recurrent nodes into networks, and finds how a graph returns a network's output."""
 
-import dataclasses
-import itertools
-from typing import Any
+from typing import NamedTuple
 
-from jaxrnn.interop.onnx._nodes import Recurrent
-from jaxrnn.interop.onnx._operators import OPERATORS
-from jaxrnn.interop.onnx._paths import ARITHMETIC, Form, form_of, input_path, output_path
-from jaxrnn.interop.onnx._values import LAYOUT, Scope
-
-_STATE_ROUTING = "Concat", "Slice", "Gather", "Split", "Where"
+from jaxrnn._core.labels import numbered
+from jaxrnn.interop.onnx._nodes import Recurrent, Way
+from jaxrnn.interop.onnx._values import Feature, Value
 
 
-@dataclasses.dataclass(eq=False)
-class Stage:
-    """One jaxrnn layer: a single node, or two that read the same input in opposite directions."""
+class Form(NamedTuple):
+    """How a value holds the whole output of a layer, which has one direction or two."""
 
-    nodes: list[Recurrent]
-    flips: list[bool]  # whether each node reads the network's input in reverse time order
-    form: Form = dataclasses.field(default_factory=lambda: Form("concat"))  # of its output
-    outputs: list[str] = dataclasses.field(default_factory=list)  # the values in that form
-
-    @property
-    def scope(self) -> Scope:
-        return self.nodes[0].scope
-
-    def form_at(self, name: str, reader: Recurrent | None = None) -> Form | None:
-        flips = self.flips
-        return form_of(reader.scope if reader else self.scope, name, self.nodes, flips, reader)
+    ways: tuple[Way, ...]
+    merge: str = "concat"
+    is_reversed: bool = False
+    order: tuple[int, ...] = ()  # the permutation of the features, if there is one
 
 
-def find_networks(root: Scope) -> list[list[Stage]]:
-    nodes = [
-        Recurrent(node, scope)
-        for scope in root.with_inner()
-        for node in scope.graph.node
-        if node.op_type in (*OPERATORS, "DynamicQuantizeLSTM", "AttnLSTM")
-    ]
-    stages = {node: Stage([node], [input_path(node).is_reversed]) for node in nodes}
-    for pair in itertools.combinations(nodes, 2):
-        if all(len(stages[node].nodes) == 1 for node in pair) and (stage := _paired(*pair)):
-            stages |= dict.fromkeys(pair, stage)
-    in_order = list(dict.fromkeys(stages.values()))
+Network = list[Form]  # a chain of layers, each in the form in which the next one reads it
 
-    networks: list[list[Stage]] = []
-    ends: dict[Stage, list[Stage]] = {}
-    for stage in in_order:  # a graph lists each node after those that it reads
-        if (network := ends.pop(stage, None)) is None:
-            networks.append(network := [])
-        network.append(stage)
-        readers = [(upper, forms) for upper in in_order if (forms := _forms_read(stage, upper))]
-        if len(readers) == 1 and not _starts_from(readers[0][0], network):
-            ((upper, forms),) = readers
-            stage.form, upper.flips, ends[upper] = forms[0], [f.is_reversed for f in forms], network
+
+def nodes_of(network: Network) -> list[Recurrent]:
+    return list(dict.fromkeys(way.node for form in network for way in form.ways))
+
+
+def find_networks(nodes: list[Recurrent], exits: list[Value]) -> dict[str, Network]:
+    pairs: dict[Recurrent, tuple[Way, ...]] = {}
+    for form in filter(None, map(_form, exits)):  # two nodes are one layer if a value joins them
+        if len(form.ways) == 2 and not any(way.node in pairs for way in form.ways):
+            pairs |= {way.node: form.ways for way in form.ways}
+    inputs = {pairs.get(node, node.ways): _form(node.x) for node in nodes}
+    networks: dict[str, Network] = {}
+    ends: dict[tuple[Way, ...], Network] = {}
+    for ways, below in inputs.items():  # a graph lists each node after those that it reads
+        network = ends.get(below.ways, []) if below else []
+        readers = [form for form in inputs.values() if form and below and form.ways == below.ways]
+        states = [way.node.inputs.get(f"initial_{kind}") for way in ways for kind in "hc"]
+        is_decoder = any(s and s.sources.intersection(nodes_of(network)) for s in states)
+        if network and len(readers) == 1 and not is_decoder:
+            network[-1] = readers[0]
+        else:
+            networks[numbered(ways[0].node.name, networks)] = network = []
+        network.append(Form(ways, is_reversed=all(way.node.x.reversal for way in ways)))
+        ends[ways] = network
     return networks
 
 
-def _paired(one: Recurrent, other: Recurrent) -> Stage | None:
-    entries = [input_path(node) for node in (one, other)]
-    flips = [entry.is_reversed for entry in entries]
-    goes_back = [
-        (node.direction == "reverse") != flip
-        for node, flip in zip((one, other), flips, strict=True)
-    ]
-    readings = {
-        (e.origin, n.is_batch_major, n.scope, n.num_directions, n.is_standard)
-        for e, n in zip(entries, (one, other), strict=True)
-    }
+def _form(value: Value) -> Form | None:
+    found = {way for feature in value.features for way in feature.ways}
+    nodes = {way.node for way in found}
+    ways = tuple(sorted(found, key=lambda way: way.goes_back if len(nodes) > 1 else way.number))
     if (
-        readings != {(entries[0].origin, one.is_batch_major, one.scope, 1, True)}
-        or goes_back[0] == goes_back[1]
+        len(ways) != sum(len(node.ways) for node in nodes)
+        or len(ways) != len({way.goes_back for way in ways})
+        or len({(node.time, node.rows, *node.x.items.flat) for node in nodes}) != 1
+        or value.reversal not in ((), ways[0].node.reversal)
+        or (kind := value.features[0].kind) in ("c", "half")
     ):
         return None
-    order = -1 if goes_back[0] else 1
-    stage = Stage([one, other][::order], flips[::order])
-    merges = [
-        node
-        for node in output_path(one.scope, stage.nodes)
-        if node.op_type in (*ARITHMETIC, "Concat")
-    ]
-    return stage if any(stage.form_at(join.output[0]) for join in merges) else None
+    parts = [(frozenset([way]), kind) for way in ways] if kind == "h" else [(frozenset(ways), kind)]
+    places = {feature: place for place, feature in enumerate(_in_order(parts))}
+    order, plain = [places.get(feature, -1) for feature in value.features], [*places.values()]
+    merge, shuffle = "concat" if kind == "h" else kind, () if order == plain else tuple(order)
+    return Form(ways, merge, bool(value.reversal), shuffle) if sorted(order) == plain else None
 
 
-def _forms_read(lower: Stage, upper: Stage) -> list[Form]:
-    """The form in which each node of `upper` gets all of `lower`'s output; [] if they disagree."""
-    is_standard = all(node.is_standard for node in (*lower.nodes, *upper.nodes))
-    if lower is upper or not is_standard or lower.scope not in upper.scope.outwards():
-        return []
-    reached = {name for node in output_path(upper.scope, lower.nodes) for name in node.output}
-    if not all(node.inputs.get("X") in reached for node in upper.nodes):
-        return []
-    forms = [lower.form_at(node.inputs["X"], node) for node in upper.nodes]
-    alike = {form and (form.merge, repr(form.order)) for form in forms}
-    return [] if None in alike or len(alike) > 1 else list(filter(None, forms))
+def _in_order(parts: list[tuple[frozenset[Way], str]]) -> list[Feature]:
+    """All the features of each part."""
+    sizes = {ways: max(way.node.size for way in ways) for ways, _ in parts}
+    return [Feature(ways, i, kind) for ways, kind in parts for i in range(sizes[ways])]
 
 
-def _starts_from(stage: Stage, network: list[Stage]) -> bool:
-    """Whether its initial state comes from the stages below, as a decoder's does."""
-    below = {name for lower in network for node in lower.nodes for name in node.outputs}
-    return any(
-        below & node.scope.ancestors(node.inputs[role])
-        for node in stage.nodes
-        for role in node.inputs.keys() & {"initial_h", "initial_c"}
-    )
+def output_forms(network: Network, values: list[Value]) -> set[Form]:
+    """The forms of the last layer's outputs among the values, or else those of its final h."""
+    forms: dict[bool, set[Form]] = {False: set(), True: set()}
+    for value in values:
+        if (form := _form(value)) and form.ways == network[-1].ways:
+            count, size = len(form.order), form.ways[0].node.size
+            if form.merge == "concat" and form.order == (*range(size, count), *range(size)):
+                form = form._replace(ways=form.ways[::-1], order=())
+            forms[value.is_final] |= set() if form.order else {form}
+    return forms[False] or forms[True]
 
 
-def resolve_output(stages: list[Stage]) -> list[Any]:
-    """Records the form of the last stage's output, and returns the operators that follow it."""
-    stage = stages[-1]
-    scope, operators = stage.scope, output_path(stage.scope, stage.nodes)
-    names = [node.output[0] for node in operators if node.op_type not in LAYOUT]
-    forms = {name: form for name in names if (form := stage.form_at(name))}
-    before = {name: scope.ancestors(name) for name in forms}
-    last = [
-        name for name in forms if not any(name in before[other] for other in forms if other != name)
-    ]
-    if len({forms[name].merge for name in last}) > 1:
-        raise ValueError(f"the graph merges the directions of {stage.nodes[0]} in several ways")
-    stage.form, stage.outputs = forms[last[0]] if last else stage.form, last
-
-    understood = set().union(*before.values())
-    for node in operators:
-        sources = [scope.ancestors(name) for name in node.input if scope.is_run_time(name)]
-        is_direct = not any(source & forms.keys() for source in sources)
-        is_bidirectional = sum(node.num_directions for node in stage.nodes) == 2
-        if (
-            is_bidirectional
-            and node.op_type in ARITHMETIC
-            and len(sources) > 1
-            and is_direct
-            and node.output[0] not in understood
-        ):
-            raise ValueError(
-                f"{node.op_type} merges the directions of {stage.nodes[0]} in an unsupported way"
-            )
-
-    after = _followers(scope, {node.y for node in stage.nodes})
-    gives_ys = after or any(o.name == node.y for o in scope.graph.output for node in stage.nodes)
-    states = {name for s in stages for node in s.nodes for name in node.outputs} - {
-        node.y for s in stages for node in s.nodes
-    }
-    after += [
-        n for n in _followers(scope, states) if not (gives_ys and n.op_type in _STATE_ROUTING)
-    ]
-    return [node for node in after if node.output[0] not in understood]
-
-
-def _followers(scope: Scope, names: set[str]) -> list[Any]:
-    """The operators that lead from those values to the graph's outputs."""
-    reached, found = names - {""}, []
-    needed = set().union(*(scope.ancestors(output.name) for output in scope.graph.output))
-    for node in scope.graph.node:
-        is_read = reached.intersection(node.input) and needed.intersection(node.output)
-        if is_read and node.op_type not in ("Shape", "Size"):
-            reached.update(node.output)
-            found.append(node)
-    return found
+def misfit(network: Network, outputs: list[Value]) -> str:
+    """Says how the graph differs from `apply` on the network, if it does."""
+    first, forms = network[0].ways[0].node, output_forms(network, outputs)
+    origin, features = first.x.origin, first.x.axes[2]
+    if not origin or origin.operator or not all(value.features for value in outputs):
+        return "its input or an output is not the network's"
+    rank, time = origin.rank or 3, first.x.axes[first.is_batch_major]
+    if rank > 3 or not time or (features and features.index != rank - 1):
+        return "its input is not [T, B, I], [B, T, I] or [T, I]"
+    if len(forms) > 1:
+        return "it returns the output in several forms"
+    merged = [(frozenset(form.ways), form.merge) for form in forms]
+    axes = [first.rows, first.time] if first.is_batch_first else [first.time, first.rows]
+    for value in outputs:
+        parts = list(dict.fromkeys((feature.ways, feature.kind) for feature in value.features))
+        is_state = value.is_final and all(p[1] in ("h", "c") or p in merged for p in parts)
+        is_state &= not value.reversal
+        if value.features != _in_order(parts) or not (is_state or output_forms(network, [value])):
+            return "an output selects, repeats or reorders features, or is an inner layer's"
+        size = min(way.node.size for ways, _ in parts for way in ways)
+        ends_with_features = not any(value.axes[-1:]) and [1, *value.shape][-1] % size == 0
+        is_in_order = is_state or [*filter(None, value.axes)] == [*filter(None, axes)]
+        if not (ends_with_features and is_in_order):
+            return "an output has its axes in another order than the input"
+    returned = {way for v in outputs for f in v.features if f.kind != "c" for way in f.ways}
+    return "" if returned >= {*network[-1].ways} else "it returns only a part of the final state"

@@ -1,55 +1,100 @@
-"""Imports one recurrent node as a cell for each of its directions."""
+"""One recurrent node: how it reads its input, and a cell for each of its directions."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxrnn._core.extras import require
 from jaxrnn.activations import Activation, Clipped, parse, written_out
 from jaxrnn.interop._assemble import Converted, cell_params, float_weights
-from jaxrnn.interop._sources import warn
 from jaxrnn.interop.onnx._operators import FUNCTIONS, OPERATORS
-from jaxrnn.interop.onnx._values import NotConstant, Scope, attributes
+from jaxrnn.interop.onnx._values import Feature, Operation, Value, opaque
 
 _INPUTS = "X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"
 
 
+class Way(NamedTuple):
+    """One direction of a node."""
+
+    node: "Recurrent"
+    number: int
+
+    @property
+    def goes_back(self) -> bool:
+        """Whether it starts from the last step of the network's input."""
+        is_backward = self.number == 1 or self.node.direction == "reverse"
+        return is_backward != bool(self.node.x.reversal)
+
+
 class Recurrent:
-    def __init__(self, node: Any, scope: Scope):
-        self.kind, self.scope, self.settings = node.op_type, scope, attributes(node)
-        self.is_standard = node.domain in ("", "ai.onnx") and node.op_type in OPERATORS
-        self.outputs = [name for name in node.output if name]
-        self.name = node.name or next(iter(self.outputs), node.op_type)
-        self.inputs = {role: name for role, name in zip(_INPUTS, node.input, strict=False) if name}
-        self.y = next(iter(node.output), "")
-        self.last_h = [*node.output, "", ""][1]
-        self.opset = scope.opset_of(node)
+    def __init__(self, node: Any, op: Operation):
+        self.kind, self.settings, self.opset = node.op_type, op.settings, op.opset
+        self.name = node.name or next(filter(None, node.output), node.op_type)
+        self.inputs = {role: v for role, v in zip(_INPUTS, op.inputs, strict=False) if v}
+        if not self.inputs.keys() >= {"X", "W", "R"}:
+            raise ValueError(f"{self} lacks X, W or R")
+        source = getattr(self.inputs["W"].origin, "operator", "")
+        self.is_standard = op.kind in OPERATORS and "Dequantize" not in source
         self.direction = self.settings.get("direction", b"forward").decode()
         self.is_batch_major = bool(self.settings.get("layout"))
-        self.num_directions = 2 if self.direction == "bidirectional" else 1
+        self.ways = tuple(Way(self, n) for n in range(1 + (self.direction == "bidirectional")))
+        self.size = int(self.settings.get("hidden_size") or self.weights("R").shape[-1])
+        if not self._reads(x := self.inputs["X"]):
+            fresh = opaque("a reordering of axes or steps", x.shape if len(x.axes) == 3 else None)
+            self._reads(replace(fresh, sources=fresh.sources | x.sources))
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name!r}"
 
-    def weights(self, role: str, *shape: int) -> np.ndarray:
-        if role not in self.inputs:
-            raise ValueError(f"{self} has no {role}")
-        try:
-            array = self.scope.value(self.inputs[role])
-        except NotConstant as error:
-            raise ValueError(f"{self} needs a constant {role}, but {error}") from None
-        return (
-            float_weights(array, (self.num_directions, *shape), f"{role} of {self}")
-            if shape
-            else array
+    def _reads(self, x: Value) -> bool:
+        """Takes `x` as the input, and says whether it holds the steps and rows in their order."""
+        if len(x.axes) != 3 or x.items.shape[:2] != (1, 1):
+            return False
+        time, lengths = int(self.is_batch_major), self.inputs.get("sequence_lens")
+        self.x, self.time, self.rows = x, x.free(time), x.free(1 - time)
+        self.is_batch_first = axis.index == 1 if (axis := x.axes[time]) and x.origin else bool(time)
+        self.lengths = lengths and lengths.as_lengths(x.shape[time])
+        # With lengths, a reversal of the whole axis would put the padding first.
+        self.reversal = (self.time, self.lengths, self.rows) if self.lengths else (self.time,)
+        below = {(w.node.time, w.node.rows) for feature in x.features for w in feature.ways}
+        is_in_order = x.origin or (below == {(self.time, self.rows)} and not x.is_final)
+        return bool(is_in_order) and x.reversal in ((), self.reversal)
+
+    def outputs(self) -> list[Value]:
+        """Y, Y_h and Y_c."""
+        ways, indices = [frozenset([way]) for way in self.ways], range(self.size)
+        h, c = (np.array([[[Feature(w, i, kind) for i in indices]] for w in ways]) for kind in "hc")
+        own = frozenset([self])
+        sources = own.union(self.x.sources, *(value.sources for value in self.inputs.values()))
+        y = Value(h[None], (self.time, None, self.rows, None), self.x.reversal, False, own, sources)
+        ends = [Value(items, y.axes[1:], (), True, own, sources) for items in (h, c)]
+        if self.is_batch_major:
+            return [y.transposed((2, 0, 1, 3)), *(end.transposed((1, 0, 2)) for end in ends)]
+        return [y, *ends]
+
+    def start(self, kind: str) -> frozenset[Any]:
+        """What the initial h or c is a copy of."""
+        state = self.inputs.get(f"initial_{kind}")
+        return state.copies if state else frozenset([0])
+
+    def equals(self, other: "Recurrent") -> bool:
+        one, two = ((str(n.settings), n.kind, n.is_standard, *n.inputs) for n in (self, other))
+        return one == two and all(
+            a.equals(b := other.inputs[role]) or ("initial" in role and a.copies | b.copies == {0})
+            for role, a in self.inputs.items()
         )
 
+    def weights(self, role: str, *shape: int) -> np.ndarray:
+        if not (value := self.inputs[role]).is_constant:
+            source = getattr(value.origin, "operator", "") or "an input of the graph"
+            raise ValueError(f"{self} needs a constant {role}, but it comes from {source}")
+        wanted = (len(self.ways), *shape) if shape else value.items.shape
+        return float_weights(value.items, wanted, f"{role} of {self}")
+
     def cells(self) -> list[Converted]:
-        operator, size = OPERATORS[self.kind], self.weights("R").shape[-1]
-        if self.settings.get("hidden_size", size) != size:
-            raise ValueError(
-                f"{self} has hidden_size {self.settings['hidden_size']}, but R has {size}"
-            )
+        self._check()
+        operator, size = OPERATORS[self.kind], self.size
         rows = len(operator.order) * size
         w, r = self.weights("W", rows, self.weights("W").shape[-1]), self.weights("R", rows, size)
         b = self.weights("B", 2 * rows) if "B" in self.inputs else None
@@ -75,7 +120,7 @@ class Recurrent:
             cells.append(Converted(cell, params))
         return cells
 
-    def check(self) -> None:
+    def _check(self) -> None:
         if not self.is_standard:
             raise ValueError(f"{self} is quantized, or otherwise not a standard ONNX operator")
         if self.direction not in ("forward", "reverse", "bidirectional"):
@@ -85,31 +130,14 @@ class Recurrent:
             raise ValueError(f"{self} has the unknown attributes {unknown}")
         if unknown := sorted(self.inputs.keys() - {given.name for given in schema.inputs}):
             raise ValueError(f"{self} has {unknown}, which only an LSTM takes")
-        for role in "initial_h", "initial_c":
-            if (name := self.inputs.get(role)) is None:
-                continue
-            kinds = set(self.scope.initial_state_kinds(name))
-            if "computed" in kinds:
-                warn(f"the graph computes the {role} of {self}: pass it to apply as state")
-            if "fixed" in kinds:
-                raise ValueError(
-                    f"{self} has a fixed {role}, {name!r}, that is not zero, which params cannot "
-                    "store. Make it an input of the graph, and pass it to apply as state"
-                )
 
     def _activations(self) -> list[list[Activation]]:
-        usual = OPERATORS[self.kind].activations
-        names = [
-            name.decode() for name in self.settings.get("activations", ())
-        ] or usual * self.num_directions
-        if self.kind == "RNN":
-            names = names[
-                : self.num_directions
-            ]  # the standard's default lists two, even for one direction
-        if len(names) != len(usual) * self.num_directions:
-            raise ValueError(
-                f"{self} needs {len(usual) * self.num_directions} activations, but has {names}"
-            )
+        usual, count = OPERATORS[self.kind].activations, len(self.ways)
+        names = [name.decode() for name in self.settings.get("activations", ())] or usual * count
+        if self.kind == "RNN":  # the standard's default lists two, even for one direction
+            names = names[:count]
+        if len(names) != len(usual) * count:
+            raise ValueError(f"{self} needs {len(usual) * count} activations, but has {names}")
         given = [iter(self.settings.get(f"activation_{c}", ())) for c in ("alpha", "beta")]
         functions, found = {name.lower(): function for name, function in FUNCTIONS.items()}, []
         for name in names:
@@ -121,12 +149,9 @@ class Recurrent:
                     f"{self} gives no alpha or beta for its activation {name}, whose defaults "
                     "differ between the standard and onnxruntime"
                 )
-            found.append(
-                written_out((function.ours, *map(_as_written, constants), *function.fixed))
-            )
-        return [
-            found[way * len(usual) : (way + 1) * len(usual)] for way in range(self.num_directions)
-        ]
+            constants = [*map(_as_written, constants), *function.fixed]
+            found.append(written_out((function.ours, *constants)))
+        return [found[way * len(usual) : (way + 1) * len(usual)] for way in range(count)]
 
     def _clipped(self, activation: Activation) -> Activation:
         limit = self.settings.get("clip")

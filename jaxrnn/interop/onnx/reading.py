@@ -1,47 +1,51 @@
 """Imports the recurrent network of an ONNX model."""
 
-import functools
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from jaxrnn._core.arrays import PyTree
 from jaxrnn._core.extras import require
-from jaxrnn._core.labels import numbered
 from jaxrnn._model import Layer
-from jaxrnn.interop._assemble import Converted, combine_directions, on_device, stack_layers
-from jaxrnn.interop._sources import is_path, naming_file, pick, warn
-from jaxrnn.interop.onnx._functions import inlined
-from jaxrnn.interop.onnx._networks import Stage, find_networks, resolve_output
+from jaxrnn.interop import _assemble
+from jaxrnn.interop._sources import accepting, differs, is_path, naming_file
+from jaxrnn.interop.onnx._interpreter import Interpreter
+from jaxrnn.interop.onnx._networks import Network, find_networks, misfit, nodes_of, output_forms
 from jaxrnn.interop.onnx._nodes import Recurrent
-from jaxrnn.interop.onnx._paths import hidden_input_changes, input_path
-from jaxrnn.interop.onnx._values import LAYOUT, NotConstant, Scope
+from jaxrnn.interop.onnx._values import Origin
 from jaxrnn.stack import Reverse
 
 
-def from_onnx(source: Any, *, name: str | None = None) -> tuple[Layer, PyTree]:
+def from_onnx(
+    source: Any, *, name: str | None = None, accept: str | Iterable[str] = ()
+) -> tuple[Layer, PyTree]:
     """Converts the LSTM, GRU or RNN nodes of an ONNX model to `(model, params)`.
 
     Recurrent nodes count as one network if the only operators between them change the layout,
-    reverse time or merge two directions. The rest of the graph is left out, with a warning. Pass a
-    node's initial states and `sequence_lens` to `apply` as `state` and `lengths`, and for
-    `layout=1` pass `time_major=False`. As in onnxruntime, `clip` bounds the gates' pre-activations,
-    not the cell state.
+    reverse time or merge two directions. A graph with any other operator is refused, unless `name`
+    asks for the network alone. Pass the graph's initial states and `sequence_lens` to `apply` as
+    `state` and `lengths`. If the graph is batch-first, `apply` asks for `time_major`. As in
+    onnxruntime, `clip` bounds the gates' pre-activations, not the cell state.
 
     Args:
         source: a `ModelProto` or a path. A model with external data needs the path, and that data
             is read only from the model's folder.
-        name: the name of the network's first node, if there are several. The error lists them.
+        name: the name of a network's first node, to convert that network without the rest of the
+            graph. The error lists the names.
+        accept: the differences from the graph that you will make up for yourself:
+            `"initial_state"` if it computes the first state, `"sequence_lens"` if it fixes or
+            computes the lengths, and `"reversed_outputs"` if it returns the steps in reverse order.
 
     Returns:
         A model from `[T, B, I]` to `[T, B, D * H]` for D directions, and its params in float32 or
             wider. Several layers become a `Stack` labelled `"0"`, `"1"`, ...
 
     Raises:
-        ValueError: for a damaged file; if there is no network, or several and no `name`; and for
-            anything that cannot be reproduced exactly, such as quantized weights or a constant,
-            nonzero initial state.
+        ValueError: for a damaged file; if the graph is not exactly one network and there is no
+            `name`; for a difference that `accept` does not name; and for anything that cannot be
+            reproduced, such as quantized weights or a constant, nonzero initial state.
 
     Examples:
         >>> model = rnn.Bidirectional(rnn.LSTM(8, peepholes=True))
@@ -50,7 +54,8 @@ def from_onnx(source: Any, *, name: str | None = None) -> tuple[Layer, PyTree]:
         True
     """
     onnx = require("onnx")
-    with naming_file(source):
+    known = "initial_state", "reversed_outputs", "sequence_lens"
+    with naming_file(source), accepting(accept, known):
         proto, folder = source, None
         if is_path(source):
             proto = onnx.load(source, format="protobuf", load_external_data=False)
@@ -59,98 +64,91 @@ def from_onnx(source: Any, *, name: str | None = None) -> tuple[Layer, PyTree]:
             raise ValueError(
                 f"source must be a ModelProto or a path, but is a {type(proto).__name__}"
             )
-        opsets = [entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]
-        if not opsets:
-            raise ValueError("it is empty, truncated or not an ONNX model: it imports no operators")
-        proto = inlined(proto, opsets[0]) if proto.functions else proto
-
-        networks: dict[str, Any] = {}
-        for stages in find_networks(Scope(proto.graph, opsets[0], folder)):
-            label = numbered(stages[0].nodes[0].name, networks)
-            networks[label] = functools.partial(_network, stages, name is not None)
-        hint = "it has no LSTM, GRU or RNN node. Some exporters write cells as elementary operators"
-        return on_device(pick(networks, name, hint))
-
-
-def _network(stages: list[Stage], is_named: bool) -> Converted:
-    for stage in stages:
-        for node in stage.nodes:
-            node.check()
-    first, *others = (node for stage in stages for node in stage.nodes)
-    for node in others:
-        if not np.array_equal(_lengths(node), _lengths(first)):
+        graph = Interpreter(proto, folder, joins_copies=name is None)
+        if not (networks := find_networks(graph.nodes, graph.exits)):
             raise ValueError(
-                f"{first} and {node} have different sequence_lens, but apply uses the same lengths "
-                "for every layer"
+                "there is no recurrent network in it: it has no LSTM, GRU or RNN node. Some "
+                "exporters write cells as elementary operators"
             )
-    entry, after, last = input_path(first), resolve_output(stages), stages[-1]
-    if entry.unsupported_op and not is_named:
+        if name is not None and name not in networks:
+            raise ValueError(f"name must be one of {list(networks)}, but is {name!r}")
+        network = _whole(graph, networks) if name is None else networks[name]
+        forms = output_forms(network, graph.outputs if name is None else graph.exits)
+        if len({(form.ways, form.merge) for form in forms}) > 1:
+            raise ValueError(f"the graph merges the directions of {name!r} in several ways")
+        last = network[-1]._replace(is_reversed=network[-1].is_reversed and name is not None)
+        last = max(forms, key=lambda form: form.is_reversed, default=last)
+        return _assemble.on_device(_converted([*network[:-1], last]))
+
+
+def _whole(graph: Interpreter, networks: dict[str, Network]) -> Network:
+    """The only network. Raises if the graph computes anything else."""
+    for node in graph.nodes:  # no name would help if the nodes themselves cannot be converted
+        if len(networks) == 1 or not node.is_standard:
+            node.cells()
+    sources = {source for value in graph.outputs for source in value.sources}
+    unknown = sorted({source.operator for source in sources if isinstance(source, Origin)} - {""})
+    around = f"the operators {unknown} cannot be converted" if unknown else ""
+    (name, network), *others = networks.items()
+    if others:
         raise ValueError(
-            f"a {entry.unsupported_op} before {first} selects or reorders its steps, which is not "
-            f"supported. To convert the network without it, pass name={first.name!r}"
+            f"there are {len(networks)} recurrent networks in it{around and ', and '}{around}: "
+            f"pick one of {list(networks)} with name=..."
         )
-    layers = [_layer(stage, below) for stage, below in zip(stages, [None, *stages], strict=False)]
-    if last.form.order is not None:
-        layers[-1] = _with_directions_swapped(layers[-1], last)
-
-    if not isinstance(lengths := _lengths(first), str):
-        warn(f"{first} has the fixed sequence_lens {lengths}: pass them to apply as lengths")
-    if last.form.is_reversed if last.outputs else last.flips[0]:
-        warn(
-            f"the graph returns the outputs of {last.nodes[0]} in reverse order; "
-            "in jaxrnn, ys[t] belongs to xs[t]"
+    if cause := misfit(network, graph.outputs):
+        raise ValueError(
+            f"the graph is more than its recurrent network: {around or cause}. To convert the "
+            f"network alone, pass name={name!r}"
         )
-    before = filter(None, map(first.scope.producer, sorted(first.scope.ancestors(entry.origin))))
-    data = [node for node in before if first.scope.is_run_time(node.output[0])]
-    kinds = {node.op_type for node in (*data, *after)} - {*LAYOUT, "Cast"}
-    kinds |= hidden_input_changes(first, entry)
-    if kinds and not is_named:
-        warn(
-            f"only the recurrent network {first.name!r} is converted, and the operators "
-            f"{sorted(kinds)} around it are left out. If that is what you want, pass "
-            f"name={first.name!r}"
-        )
-    return stack_layers(layers)
+    return network
 
 
-def _layer(stage: Stage, below: Stage | None) -> Converted:
-    cells = [cell for node in stage.nodes for cell in node.cells()]
-    if below is not None and (order := below.form.order) is not None:
-        for _, params in cells:
+def _converted(network: Network) -> _assemble.Converted:
+    first, last = network[0].ways[0].node, network[-1].ways[0].node
+    cells = {node: node.cells() for node in nodes_of(network)}
+    for node in cells:
+        _check_arguments(node, first)
+    if network[-1].is_reversed:
+        message = f"the graph returns the outputs of {last} in reverse order, and jaxrnn does not"
+        differs("reversed_outputs", message)
+    layers, order = [], tuple[int, ...]()
+    for form in network:
+        directions = [cells[way.node][way.number] for way in form.ways]
+        for _, params in directions if order else ():
             if len(params["w_x"]) != len(order):
-                raise ValueError(
-                    f"{stage.nodes[0]} gets {len(order)} features, which W does not fit"
-                )
+                raise ValueError(f"W of {form.ways[0].node} does not fit {len(order)} features")
             params["w_x"] = params["w_x"][np.argsort(order)]
-    layer = combine_directions(cells, stage.form.merge)
-    if (stage.nodes[0].direction == "reverse") != stage.flips[0]:
-        return Converted(Reverse(layer.model), layer.params)
-    return layer
-
-
-def _with_directions_swapped(layer: Converted, stage: Stage) -> Converted:
-    """For a graph that puts the backward features first."""
-    cells, order = [cell for node in stage.nodes for cell in node.cells()], stage.form.order
-    size = len(cells[0].params["w_h"])
-    if isinstance(layer.model, Reverse) or not np.array_equal(
-        order, np.roll(np.sort(order), -size)
-    ):
-        raise ValueError(
-            f"the graph shuffles the features of {stage.nodes[0]}, which is not supported"
+        (model, params), order = _assemble.combine_directions(directions, form.merge), form.order
+        layers.append(
+            _assemble.Converted(Reverse(model) if form.ways[0].goes_back else model, params)
         )
-    swapped = combine_directions(
-        [
-            Converted(model, layer.params[way])
-            for (model, _), way in zip(cells, ("forward", "backward"), strict=True)
-        ][::-1]
-    )
-    return Converted(Reverse(swapped.model), swapped.params)
+    converted = _assemble.stack_layers(layers)
+    return _assemble.batch_first(converted) if first.is_batch_first else converted
 
 
-def _lengths(node: Recurrent) -> Any:
-    """The values of a node's lengths, or else the name of their source."""
-    name = node.inputs.get("sequence_lens", "")
-    try:
-        return node.scope.value(name) if name else ""
-    except NotConstant:
-        return node.scope.copied(name)
+def _check_arguments(node: Recurrent, first: Recurrent) -> None:
+    """Checks that `lengths` and `state` in `apply` can stand for the node's other inputs."""
+    if node.lengths != first.lengths:
+        raise ValueError(
+            f"{first} and {node} have different sequence_lens, but apply uses the same lengths for "
+            "every layer"
+        )
+    if node is first and node.lengths and getattr(node.lengths, "operator", True):
+        how = (
+            f"fixed sequence_lens {list(node.lengths)}"
+            if isinstance(node.lengths, tuple)
+            else "computed sequence_lens"
+        )
+        differs("sequence_lens", f"{node} has {how}: pass them to apply as lengths")
+    for role in sorted(node.inputs.keys() & {"initial_h", "initial_c"}):
+        parts = node.inputs[role].copies - {0}
+        is_given = node.inputs[role].sources and all(
+            isinstance(p, Origin | Recurrent) for p in parts
+        )
+        if parts and not is_given:
+            raise ValueError(
+                f"{node} has a fixed {role} that is not zero, which params cannot store. Make it "
+                "an input of the graph, and pass it to apply as state"
+            )
+        if any(getattr(part, "operator", True) or part is first.x.origin for part in parts):
+            differs("initial_state", f"the graph computes the {role} of {node}: pass it as state")

@@ -14,6 +14,7 @@ import safetensors
 from jaxrnn._core.extras import require
 from jaxrnn.interop.torch._cells import KEY
 
+_OLDEST_TORCH = 2, 13  # as in the package's requirements
 _ONLY_WEIGHTS = "Only tensors and plain values can be read: save just the state_dict()"
 
 
@@ -31,8 +32,16 @@ def read_file(path: Any) -> Any:
             "its code. If you trust it, load it yourself and pass the result"
         )
     torch = require("torch")
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST_TORCH:
+        raise ValueError(
+            f"torch {torch.__version__} is too old to read it safely: a file can get around "
+            "weights_only there, and run code. Install torch {}.{} or later, or use a safetensors "
+            "file".format(*_OLDEST_TORCH)
+        )
+    # On exit, PyTorch removes all that it was given, even what the user had registered before.
+    registered = torch.serialization.get_safe_globals()
     try:
-        with torch.serialization.safe_globals(_plain_values()):
+        with torch.serialization.safe_globals([x for x in _plain_values() if x not in registered]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         if found := re.search(r"GLOBAL (\S+)", str(error)):

@@ -1,9 +1,9 @@
-"""The PyTorch modules that a program's steps become. Importing this imports PyTorch."""
+"""The PyTorch modules that a model's layers become. Importing this imports PyTorch."""
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,14 +13,29 @@ from torch.nn import functional
 from torch.nn.utils import rnn as packing
 
 from jaxrnn import graph
+from jaxrnn._core.arrays import PyTree
 from jaxrnn._core.checks import check_shape, describe
 from jaxrnn._core.layout import as_lengths, check_length_range
+from jaxrnn._model import Context, Layer, Node
+from jaxrnn._model.containers import runs_by_wiring
+from jaxrnn._model.wiring import context_of, params_of, walk
+from jaxrnn.activations import parse
 from jaxrnn.interop._assemble import to_numpy, two_biases
-from jaxrnn.interop._places import Classic, is_uniform, state_sizes
-from jaxrnn.interop._program import Program, Step, dense_activation, require_settings
+from jaxrnn.interop._inputs import check_runs
+from jaxrnn.interop._places import (
+    Classic,
+    by_layer,
+    is_uniform,
+    lacked_setting,
+    normalized,
+    recurrent_cells,
+    state_sizes,
+)
+from jaxrnn.interop.torch._migration import JOINS, model_of_steps
 from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm
-from jaxrnn.layers.recurrent import GRU, LSTM
+from jaxrnn.layers.recurrent import GRU, LSTM, Elman
 from jaxrnn.layers.stochastic import Dropout
+from jaxrnn.stack import Bidirectional
 
 _SAME_NAMES = "sigmoid", "elu", "selu", "celu", "gelu", "threshold"
 _ACTIVATIONS: dict[Any, Callable[..., Any]] = {n: getattr(functional, n) for n in _SAME_NAMES} | {
@@ -53,38 +68,105 @@ _MERGES: dict[str, Callable[[Sequence[Any]], Any]] = {
 }
 
 
-def build(program: Program) -> nn.Module:
-    cells = [step for step in program.steps if isinstance(step.layer, Classic)]
-    dropout = _dropout_between(program, cells)
-    return Network(program) if dropout is None else _recurrent(cells, dropout)
+_OTHERS = Dense, Embedding, LayerNorm, Dropout, graph.Split
+_CELLS = LSTM, GRU, Elman
+_DETACH = graph.Function(jax.lax.stop_gradient)
+_NAMED_IN_JAX = jax.nn.softmax, jax.nn.log_softmax, jax.nn.mish, jax.numpy.exp
 
 
-def _dropout_between(program: Program, cells: list[Step]) -> float | None:
-    """The `dropout` argument, if one `nn.LSTM`, `nn.GRU` or `nn.RNN` can run the whole program."""
-    steps = program.steps
-    values = [program.inputs, *(step.results[0] for step in steps)]
-    is_chain = all(s.sources == (v,) for s, v in zip(steps, values, strict=False))
-    is_shared = len({id(step.params[0]["w_x"]) for step in cells}) < len(cells)
-    kinds = {(step.layer, len(step.params), step.reverse) for step in cells}
-    if not is_chain or program.outputs is not values[-1]:
-        return None
+class _Leaf(NamedTuple):
+    """A layer that is one module or operation in PyTorch."""
+
+    layer: Any  # a string for a join
+    name: str
+    path: tuple[str, ...]
+    params: tuple[Any, ...]  # a cell has two if it reads both ways
+    reverse: bool
+
+
+def _walk(
+    layer: Any,
+    params: Any,
+    x: Any,
+    visit: Callable[[_Leaf, Any], Any],
+    ctx: Context,
+    reverse: bool,
+    has_parts: bool,
+) -> Any:
+    """Passes `x` through the model's graph: tensors if `has_parts`, and otherwise mere names."""
+    name = ctx.name_of(layer)
+    if type(layer) is graph.Identity:
+        return x
+    if _is_one_module(layer) and not reverse:
+        both, inner = params and (params["forward"], params["backward"]), ctx.child("forward")
+        return visit(
+            _Leaf(
+                normalized(layer.forward), inner.name_of(layer.forward), inner._path, both, False
+            ),
+            x,
+        )
+    if not runs_by_wiring(layer):
+        if type(layer) not in (*_CELLS, *_OTHERS, *JOINS) and layer != _DETACH:
+            raise ValueError(f"PyTorch has nothing like {name}")
+        if getattr(layer, "axis", -1) not in (-1, 0):
+            raise ValueError(f"{name} has an axis that an export's features lack")
+        return visit(
+            _Leaf(JOINS.get(type(layer)) or normalized(layer), name, ctx._path, (params,), reverse),
+            x,
+        )
+    wiring = layer.wiring()
+
+    def run(label: str, node: Node, x: Any) -> Any:
+        own = None if params is None else params_of(wiring, label, params, None, ctx)
+        inner = context_of(wiring, label, ctx)
+        return _walk(node.layer, own, x, visit, inner, reverse != node.reverse, has_parts)
+
+    ys = walk(wiring, x, run, name, has_parts)
+    return visit(_Leaf(wiring.merge, name, ctx._path, (), reverse), ys) if wiring.merge else ys
+
+
+def _is_one_module(layer: Any) -> bool:
+    """Whether PyTorch has one layer for both of its directions."""
+    if type(layer) is not Bidirectional or layer.merge != "concat":
+        return False
+    return type(layer.forward) in _CELLS and normalized(layer.forward) == normalized(layer.backward)
+
+
+def build(model: Layer, params: PyTree, x: PyTree) -> nn.Module:
+    leaves: list[_Leaf] = []
+    sources: list[Any] = []  # of each leaf, as the numbers of the leaves before them
+
+    def note(leaf: _Leaf, source: Any) -> int:
+        leaves.append(leaf)
+        sources.append(source)
+        return len(leaves)
+
+    output = _walk(model, params, 0, note, Context(), False, has_parts=False)
+    check_runs(model, params, x)
+    is_chain = not isinstance(x, dict) and [*sources, output] == list(range(len(leaves) + 1))
+    cells = [leaf for leaf in leaves if isinstance(leaf.layer, Classic)]
+    dropout = _dropout_between(leaves, cells) if is_chain else None
+    return Network(model, leaves, x) if dropout is None else _recurrent(cells, dropout)
+
+
+def _dropout_between(chain: list[_Leaf], cells: list[_Leaf]) -> float | None:
+    """The `dropout` argument, if one `nn.LSTM`, `nn.GRU` or `nn.RNN` can run the whole chain."""
+    is_shared = len({id(cell.params[0]["w_x"]) for cell in cells}) < len(cells)
+    kinds = {(cell.layer, len(cell.params), cell.reverse) for cell in cells}
     if len(kinds) != 1 or is_shared or cells[0].reverse:
         return None
-    if len(steps) == len(cells):
+    if len(chain) == len(cells):
         return 0.0
-    between = {step.layer for step in steps[1::2]}
-    match list(between):
-        case [Dropout(rate, variational=False)] if len(steps) == 2 * len(cells) - 1:
+    match list({leaf.layer for leaf in chain[1::2]}):
+        case [Dropout(rate, variational=False)] if len(chain) == 2 * len(cells) - 1:
             return float(rate)
     return None
 
 
-def _recurrent(steps: Sequence[Step], dropout: float = 0.0) -> nn.Module:
-    first = steps[0]
-    cell: Any = first.layer
-    require_settings(
-        first,
-        "PyTorch",
+def _recurrent(leaves: Sequence[_Leaf], dropout: float = 0.0) -> nn.Module:
+    cell = (first := leaves[0]).layer
+    lacked = lacked_setting(
+        cell,
         peepholes=(False,),
         cell_clip=(None,),
         layer_norm=(False,),
@@ -96,14 +178,16 @@ def _recurrent(steps: Sequence[Step], dropout: float = 0.0) -> nn.Module:
         activation=("tanh",) if isinstance(cell, GRU) else ("tanh", "relu"),
         projection_size=(None, *range(1, cell.hidden_size)),
     )
+    if lacked:
+        raise ValueError(f"PyTorch cannot run {first.name}, which has {lacked}")
     kind: Any = nn.GRU
     if isinstance(cell, LSTM):
         kind = functools.partial(nn.LSTM, proj_size=cell.projection_size or 0)
     elif not isinstance(cell, GRU):
         kind = functools.partial(nn.RNN, nonlinearity=cell.activation)
     tensors: dict[str, np.ndarray] = {}
-    for number, step in enumerate(steps):
-        for way, params in zip(("", "_reverse"), step.params, strict=False):
+    for number, leaf in enumerate(leaves):
+        for way, params in zip(("", "_reverse"), leaf.params, strict=False):
             own = {"weight_ih": params["w_x"].T, "weight_hh": params["w_h"].T}
             if cell.bias:
                 own["bias_ih"], own["bias_hh"] = two_biases(params)
@@ -111,7 +195,7 @@ def _recurrent(steps: Sequence[Step], dropout: float = 0.0) -> nn.Module:
                 own["weight_hr"] = params["w_p"].T
             tensors |= {f"{key}_l{number}{way}": array for key, array in own.items()}
     options = {"bias": bool(cell.bias), "dropout": dropout, "bidirectional": len(first.params) == 2}
-    sizes = int(first.sources[0].width or 0), int(cell.hidden_size), len(steps)
+    sizes = len(first.params[0]["w_x"]), int(cell.hidden_size), len(leaves)
     return _with_weights(kind(*sizes, **options, device="meta"), tensors)
 
 
@@ -122,53 +206,74 @@ def _with_weights(module: nn.Module, arrays: dict[str, np.ndarray]) -> nn.Module
     return module
 
 
-def _module(step: Step) -> nn.Module:
-    (params, *_), width = step.params, int(step.sources[0].width or 0)
-    match step.layer:
+def _module(leaf: _Leaf) -> nn.Module:
+    params = leaf.params[0]
+    match leaf.layer:
         case Dense(size, bias=bias):
-            linear = nn.Linear(width, size, bool(bias), device="meta")
+            linear = nn.Linear(len(params["w"]), size, bool(bias), device="meta")
             return _with_weights(
                 linear, {"weight": params["w"].T} | ({"bias": params["b"]} if bias else {})
             )
-        case Embedding(vocab_size, size):
-            return _with_weights(
-                nn.Embedding(vocab_size, size, device="meta"), {"weight": params["table"]}
-            )
+        case Embedding(vocab_size, size, padding_id=padding_id):
+            embedding = nn.Embedding(vocab_size, size, padding_id, device="meta")
+            return _with_weights(embedding, {"weight": params["table"]})
         case LayerNorm(epsilon=epsilon):
-            norm = nn.LayerNorm(width, float(epsilon), device="meta")
+            norm = nn.LayerNorm(len(params["scale"]), float(epsilon), device="meta")
             return _with_weights(norm, {"weight": params["scale"], "bias": params["offset"]})
-    return _recurrent([step])
+    return _recurrent([leaf])
+
+
+def _activation(leaf: _Leaf) -> tuple[str, list[float]]:
+    if not callable(activation := leaf.layer.activation if isinstance(leaf.layer, Dense) else None):
+        return parse(activation)
+    if activation not in _NAMED_IN_JAX:
+        raise ValueError(f"PyTorch cannot run {leaf.name}, which has activation={activation!r}")
+    return activation.__name__, []
 
 
 class Network(nn.Module):
     """A jaxrnn model in PyTorch. Its weights are in the ordinary modules of `layers`."""
 
-    def __init__(self, program: Program):
+    def __init__(self, model: Layer, leaves: list[_Leaf], x: PyTree):
         super().__init__()
         self.layers, self._modules_of, numbers = nn.ModuleList(), [], {}
-        for step in program.steps:
-            arrays = jax.tree.leaves(step.params)
-            key = step.layer, *map(id, arrays)  # equal for nodes that share weights
+        for leaf in leaves:
+            arrays = jax.tree.leaves(leaf.params)
+            key = leaf.layer, *map(id, arrays)  # equal for nodes that share weights
             if arrays and key not in numbers:
                 numbers[key] = len(self.layers)
-                self.layers.append(_module(step))
-            self._modules_of.append(numbers.get(key))
-        self._steps = [step._replace(params=()) for step in program.steps]
-        self._activations = [dense_activation(step, "PyTorch") for step in program.steps]
-        self._inputs, self._outputs = program.inputs, program.outputs
-        self._sizes = [(len(layer), state_sizes(layer[0].cell)) for layer in program.layers]
-        self._is_stacked = is_uniform([place for layer in program.layers for place in layer])
+                self.layers.append(_module(leaf))
+            self._modules_of.append((numbers.get(key), _activation(leaf)))
+        self._model, self._ranks = model, jax.tree.map(lambda one: 2 + one.ndim, x)
+        layers = by_layer(places := list(recurrent_cells(model)))
+        self._places = {
+            p.path: (i, way) for i, own in enumerate(layers) for way, p in enumerate(own)
+        }
+        self._sizes = [(len(layer), state_sizes(layer[0].cell)) for layer in layers]
+        self._is_stacked = is_uniform(places)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_steps" not in state:
+            return
+        steps, activations, inputs, _ = (
+            self.__dict__.pop(name) for name in ("_steps", "_activations", "_inputs", "_outputs")
+        )
+        self._model, leaves = model_of_steps(state), list[_Leaf]()
+        _walk(self._model, None, None, lambda leaf, _: leaves.append(leaf), Context(), False, False)
+        self._places = {leaf.path: step[-1] for leaf, step in zip(leaves, steps, strict=True)}
+        self._modules_of = list(zip(state["_modules_of"], activations, strict=True))
+        self._ranks = jax.tree.map(lambda x: 2 if x.is_ids else 3, inputs)
 
     def forward(self, xs: Any, state: Any = None, lengths: Any = None) -> tuple[Any, Any]:
         """Returns `(ys, state)` for `xs [T, B, ...]`."""
-        structure: Any = jax.tree.structure(self._inputs)
+        structure: Any = jax.tree.structure(self._ranks)
         if structure != jax.tree.structure(xs):
-            wanted = list(self._inputs) if isinstance(self._inputs, dict) else "one tensor"
+            wanted = list(self._ranks) if isinstance(self._ranks, dict) else "one tensor"
             raise ValueError(f"xs must hold {wanted}, but is {describe(xs)}")
-        values = dict(zip(jax.tree.leaves(self._inputs), jax.tree.leaves(xs), strict=True))
-        for value, x in values.items():
-            if x.ndim != (2 if value.is_ids else 3):
-                axes = "token ids [T, B]" if value.is_ids else "[T, B, features]"
+        for rank, x in zip(jax.tree.leaves(self._ranks), jax.tree.leaves(xs), strict=True):
+            if x.ndim != rank:
+                axes = "token ids [T, B]" if rank == 2 else "[T, B, features]"
                 raise ValueError(f"xs must hold {axes}, but holds {describe(x)}")
         num_steps, num_rows = jax.tree.leaves(xs)[0].shape[:2]
         if lengths is not None:
@@ -176,29 +281,31 @@ class Network(nn.Module):
             check_shape(lengths, (num_rows,), "lengths", "[B]")
             check_length_range(lengths, num_steps)
             lengths = torch.tensor(lengths).long()
-        values = {value: _masked(x, lengths) for value, x in values.items()}
-        starts = self._by_layer(state, num_rows)
+        starts, modules = self._by_layer(state, num_rows), iter(self._modules_of)
         ends: list[list[Any]] = [[] for _ in self._sizes]
-        for step, number, activation in zip(
-            self._steps, self._modules_of, self._activations, strict=True
-        ):
-            sources = [values[source] for source in step.sources]
-            y = sources[0]
-            if isinstance(step.layer, str):
-                y = _MERGES[step.layer](sources)
-            elif isinstance(step.layer, graph.Split):
-                y = y.split([result.width for result in step.results], dim=-1)
-            elif isinstance(step.layer, Dropout):
-                ones = torch.ones_like(y[:1] if step.layer.variational else y)
-                y = y * functional.dropout(ones, step.layer.rate, self.training)
-            elif isinstance(step.layer, Classic):
-                y, end = _run(self.layers[number], step, y, starts[step.place[0]], lengths)
-                ends[step.place[0]].append(end)
-            else:
-                y = _ACTIVATIONS[activation[0]](self.layers[number](y), *activation[1])
-            values |= zip(step.results, y if isinstance(y, tuple) else (y,), strict=True)
-        ys = jax.tree.map(lambda value: _masked(values[value], lengths), self._outputs)
-        return ys, self._concatenated_state(ends)
+
+        def run(leaf: _Leaf, x: Any) -> Any:
+            layer, (number, (activation, constants)) = leaf.layer, next(modules)
+            if isinstance(layer, str):
+                return _MERGES[layer](x if isinstance(x, tuple) else (x,))
+            if layer == _DETACH:
+                return x.detach()
+            if isinstance(layer, graph.Split):
+                return x.split(layer._lengths(x.shape[-1]), dim=-1)
+            if isinstance(layer, Dropout):
+                ones = torch.ones_like(x[:1] if layer.variational else x)
+                return x * functional.dropout(ones, layer.rate, self.training)
+            if not isinstance(layer, Classic):
+                return _ACTIVATIONS[activation](self.layers[number](x), *constants)
+            place, way = self._places[leaf.path]
+            start = starts[place] and [state[way:] for state in starts[place]]
+            y, end = _run(self.layers[number], leaf.reverse, x, start, lengths)
+            ends[place].append(end)
+            return y
+
+        masked = functools.partial(jax.tree.map, lambda x: _masked(x, lengths))
+        ys = _walk(self._model, None, masked(xs), run, Context(), False, has_parts=True)
+        return masked(ys), self._concatenated_state(ends)
 
     def _by_layer(self, state: Any, num_rows: int) -> list[Any]:
         if state is None:
@@ -222,11 +329,11 @@ class Network(nn.Module):
         return arrays if not self._is_stacked else arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
-def _run(module: Any, step: Step, xs: Any, start: Any, lengths: Any) -> tuple[Any, Any]:
+def _run(module: Any, reverse: bool, xs: Any, start: Any, lengths: Any) -> tuple[Any, Any]:
     if start is not None:
-        start = tuple(s[step.place[1] :][: 1 + module.bidirectional].contiguous() for s in start)
+        start = tuple(s[: 1 + module.bidirectional].contiguous() for s in start)
         start = start if len(start) == 2 else start[0]
-    xs, num_steps = _reversed(xs, lengths) if step.reverse else xs, len(xs)
+    xs, num_steps = _reversed(xs, lengths) if reverse else xs, len(xs)
     if lengths is None:
         ys, end = module(xs, start)
     else:  # PyTorch rejects an empty row, so run it for one step and then restore its state
@@ -236,7 +343,7 @@ def _run(module: Any, step: Step, xs: Any, start: Any, lengths: Any) -> tuple[An
         has_steps = (lengths > 0)[:, None].to(xs.device)
         start = jax.tree.map(torch.zeros_like, end) if start is None else start
         end = jax.tree.map(functools.partial(torch.where, has_steps), end, start)
-    return _reversed(ys, lengths) if step.reverse else ys, jax.tree.leaves(end)
+    return _reversed(ys, lengths) if reverse else ys, jax.tree.leaves(end)
 
 
 def _reversed(xs: Any, lengths: Any) -> Any:

@@ -4,6 +4,7 @@ An argument that depends on the model's input is passed as its provenance array 
 `_provenance.py`). Any other argument is still a tensor.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,19 +13,33 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrnn import graph
 from jaxrnn._model import Layer
 from jaxrnn.activations import Activation, written_out
 from jaxrnn.interop import _network
 from jaxrnn.interop._assemble import float_weights, to_numpy
 from jaxrnn.interop._network import Node, Path, Value
 from jaxrnn.interop.torch._cells import read_cells
-from jaxrnn.interop.torch._provenance import ProvenanceTracker, Rows, Unsupported
+from jaxrnn.interop.torch._provenance import ProvenanceTracker, Rows, Unsupported, is_static
 from jaxrnn.layers.convolution import Conv1D
 from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm, RMSNorm
 from jaxrnn.layers.pooling import Pool, Pool1D
 from jaxrnn.layers.stochastic import Dropout
 
 Provenance = np.ndarray
+
+
+def _softplus(beta: float = 1.0, threshold: float = 20.0) -> Activation:
+    if threshold < 15:  # from there on, the two branches agree in float32
+        raise Unsupported(f"turns linear at a threshold of {threshold}")
+    return "soft_plus", 1 / beta, beta
+
+
+def _number(bound: Any) -> Any:
+    if not isinstance(bound, int | float | np.number):
+        raise Unsupported("has a bound that is not a plain number")
+    return bound
+
 
 _SAME_NAMES = "relu", "tanh", "sigmoid", "silu", "selu", "softsign", "log_sigmoid"
 ACTIVATIONS: dict[str, Callable[..., Activation]] = {
@@ -33,12 +48,12 @@ ACTIVATIONS: dict[str, Callable[..., Activation]] = {
     "leaky_relu": lambda negative_slope=0.01: ("relu", negative_slope),
     "elu": lambda alpha=1.0: ("elu", alpha),
     "celu": lambda alpha=1.0: ("celu", alpha),
-    "softplus": lambda beta=1.0, threshold=20.0: ("soft_plus", 1 / beta, beta),
+    "softplus": _softplus,
     "hardtanh": lambda min_val=-1.0, max_val=1.0: ("clamp", min_val, max_val),
     "clamp": lambda min=None, max=None: (
         "clamp",
-        -np.inf if min is None else min,
-        np.inf if max is None else max,
+        -np.inf if min is None else _number(min),
+        np.inf if max is None else _number(max),
     ),
     "relu6": lambda: ("relun", 0, 6),
     "hardsigmoid": lambda: "hard_sigmoid",
@@ -55,6 +70,11 @@ _MAX_TERMS = 8
 class State(Unsupported):
     """An initial state from the caller, or a final `c`. `apply` handles these outside the graph."""
 
+    def __init__(self, message: str, *keys: Any, ids: np.ndarray | None = None):
+        super().__init__(message)
+        self.keys = keys  # the arguments that it comes from
+        self.ids = ids  # the number of each element, counted through those arguments
+
 
 class Norm(Unsupported):
     """The norm of each feature vector, which is supported only for dividing that same vector."""
@@ -69,7 +89,8 @@ class Operations:
         self._tracker, self._labels = tracker, labels
         self._tables: dict[int, Node] = {}
         self._counts: dict[Value, int] = {}  # the number of steps in each sum over time
-        self.states: set[int] = set()  # the indices of the values that are an `h_n`
+        self.states: dict[int, int] = {}  # the hidden size of each value that is an `h_n`
+        self.other_gradients: set[str] = set()  # why training would differ from PyTorch's
 
     def _add(
         self, x: Rows, layer: Layer, params: Any, weight: Any, width: int | None = None
@@ -109,6 +130,17 @@ class Operations:
         )
         return self._replaced(x, _network.activate((name,), function, x.value))
 
+    def detach(self, input: Provenance) -> Provenance:
+        tracker = self._tracker
+        for owner in np.unique(tracker.owners(input[input > 0])).tolist():
+            if tracker.values[owner].width:  # ids have no gradient
+                layer = graph.Function(jax.lax.stop_gradient)
+                value = _network.add(("detach",), layer, {}, tracker.values[owner])
+                if owner in self.states:
+                    self.states[len(tracker.values)] = self.states[owner]
+                input = tracker.replaced(input, owner, value)
+        return input
+
     def softmax(
         self, input: Provenance, dim: int | None = None, *_: Any, name: str = "softmax", **__: Any
     ) -> Provenance:
@@ -118,20 +150,27 @@ class Operations:
     log_softmax = functools.partialmethod(softmax, name="log_softmax")
 
     def dropout(
-        self, input: Provenance, p: float = 0.5, *_: Any, variational: bool = False, **__: Any
-    ) -> Provenance:
+        self, input: Provenance, p: float = 0.5, train: bool = False, *, training: bool = False,
+        inplace: bool = False, variational: bool = False,
+    ) -> Provenance:  # fmt: skip
+        if p and (train or training):
+            raise Unsupported("is random even in eval mode: pass it training=self.training")
         layer = Dropout(p, variational=variational)
         return self._add(self._tracker.read_any(input), layer, {}, None) if p else input
 
     dropout1d = functools.partialmethod(dropout, variational=True)
 
-    def embedding(self, input: Provenance, weight: Any, **_: Any) -> Provenance:
+    def embedding(
+        self, input: Provenance, weight: Any, padding_idx: int | None = None, **options: Any
+    ) -> Provenance:
         x, table = self._tracker.read(input, None), _array(weight)
-        if x.value.width:
+        if x.value.width or not isinstance(x.value.node.layer, graph.Constant | None):
             raise Unsupported("looks up ids that are not an input")
-        provenance = self._add(
-            x._replace(axis=-1), Embedding(*table.shape), {"table": table}, weight, table.shape[1]
-        )
+        if options.get("scale_grad_by_freq"):
+            self.other_gradients.add("an embedding has scale_grad_by_freq")
+        padding_id = None if padding_idx is None else padding_idx % len(table)
+        layer = Embedding(*table.shape, padding_id=padding_id)
+        provenance = self._add(x._replace(axis=-1), layer, {"table": table}, weight, layer.size)
         self._tables[id(weight)] = self._tracker.values[-1].node
         return provenance
 
@@ -148,6 +187,7 @@ class Operations:
             raise Unsupported("multiplies by something other than a matrix of weights")
         base = other._base
         is_transposed = base is not None and base.shape == other.T.shape and other.T.is_contiguous()
+        is_transposed = is_transposed and base.is_contiguous()
         return self.linear(input, base if is_transposed else other.T)
 
     def layer_norm(
@@ -175,6 +215,8 @@ class Operations:
         x, size = self._tracker.read(input, dim), input.shape[dim]
         if p != 2:
             raise Unsupported("uses a norm other than the Euclidean one")
+        if eps > 1e-8:
+            raise Unsupported(f"has an eps of {eps}, which shows in the results for small vectors")
         params = {"scale": np.full(size, size**-0.5, "f")}
         return self._add(x, RMSNorm(epsilon=eps**2 / size), params, None)
 
@@ -256,15 +298,9 @@ class Operations:
         ).transpose(1, 2, 0)
 
     def avg_pool1d(
-        self,
-        input: Provenance,
-        kernel_size: Any,
-        stride: Any = None,
-        padding: Any = 0,
-        ceil_mode: bool = False,
-        *_: Any,
-        **__: Any,
-    ) -> Provenance:
+        self, input: Provenance, kernel_size: Any, stride: Any = None, padding: Any = 0,
+        ceil_mode: bool = False, count_include_pad: bool = True,
+    ) -> Provenance:  # fmt: skip
         return self.max_pool1d(input, kernel_size, stride, padding, 1, ceil_mode, mode="mean")
 
     def adaptive_max_pool1d(
@@ -307,7 +343,7 @@ class Operations:
     amax = functools.partialmethod(_reduce, "max")
 
     def max(self, input: Provenance, dim: Any = None, **options: Any) -> Any:
-        if isinstance(dim, Provenance):
+        if isinstance(dim, Provenance) or hasattr(dim, "is_floating_point"):
             return self._merge("maximum", input, dim)
         return self._reduce("max", input, dim, **options), Unsupported(
             "the indices that max returns are not supported"
@@ -316,23 +352,25 @@ class Operations:
     def _merge(self, how: str, *terms: Any) -> Provenance:
         if not all(isinstance(term, Provenance) for term in terms):
             raise Unsupported("has a constant among its arguments")
-        widest, rank = max(terms, key=np.size), max(term.ndim for term in terms)
-        x = self._tracker.read_any(widest.reshape((1,) * (rank - widest.ndim) + widest.shape))
-        sources = [
-            self._tracker.read(t.reshape((1,) * (rank - t.ndim) + t.shape), x.axis) for t in terms
+        rank, tracker = max(term.ndim for term in terms), self._tracker
+        terms = tuple(term.reshape((1,) * (rank - term.ndim) + term.shape) for term in terms)
+        x = tracker.read_any(max(terms, key=np.size))
+        parts = [
+            (value, np.broadcast_to(own, x.positions.shape) if is_static(value.node) else own)
+            for value, own, _ in (tracker.read(term, x.axis) for term in terms)
         ]
-        if not all(np.array_equal(source.positions, x.positions) for source in sources):
-            raise Unsupported("combines different rows or steps")
-        return self._replaced(x, _network.merge((how,), how, *(source.value for source in sources)))
+        values, positions = tracker.aligned(parts)
+        merged = dataclasses.replace(_network.merge((how,), how, *values), width=x.value.width)
+        return tracker.write(Rows(merged, positions, x.axis))
 
     maximum = functools.partialmethod(_merge, "maximum")
     minimum = functools.partialmethod(_merge, "minimum")
 
     def add(self, input: Any, other: Any, alpha: float = 1) -> Provenance:
         if not isinstance(other, Provenance):
-            return self._affine(input, 1, alpha * _constant(other))
+            return self._affine(input, 1, alpha * _constant(other), offset_from=other)
         if not isinstance(input, Provenance):
-            return self._affine(other, alpha, _constant(input))
+            return self._affine(other, alpha, _constant(input), offset_from=input)
         return self._merge("add", input, self._affine(other, alpha, 0))
 
     def sub(self, input: Any, other: Any, alpha: float = 1) -> Provenance:
@@ -345,7 +383,7 @@ class Operations:
         input, other = (input, other) if isinstance(input, Provenance) else (other, input)
         if isinstance(other, Provenance):
             return self._merge("multiply", input, other)
-        return self._affine(input, _constant(other), 0)
+        return self._affine(input, _constant(other), 0, scale_from=other)
 
     def div(self, input: Any, other: Any) -> Provenance:
         if isinstance(other, Norm) and other.provenance is input:
@@ -356,12 +394,24 @@ class Operations:
         node = x.value.node
         if node.layer == Pool("sum") and np.all(_constant(other) == self._counts.get(x.value)):
             return self._replaced(x, _network.pool(("mean",), "mean", *node.sources))
-        return self._affine(input, 1 / _constant(other), 0)
+        return self._affine(input, 1 / _constant(other), 0, scale_from=other)
 
-    def _affine(self, input: Provenance, scale: Any, offset: Any) -> Provenance:
+    def _affine(
+        self,
+        input: Provenance,
+        scale: Any,
+        offset: Any,
+        scale_from: Any = None,
+        offset_from: Any = None,
+    ) -> Provenance:
+        """`scale_from` and `offset_from` are the tensors that those numbers are computed from."""
+        sources = {"scale": scale_from, "offset": offset_from}
+        frozen = tuple(name for name, source in sources.items() if not _is_learned(source))
+        if any(_is_learned(x) and x.numel() == 1 for x in sources.values()):
+            self.other_gradients.add("it learns a scalar, which becomes a constant")
         if np.broadcast(input, scale, offset).shape != input.shape:
             raise Unsupported("broadcasts the input against a constant")
-        if np.all(scale == 1) and np.all(offset == 0):
+        if np.all(scale == 1) and np.all(offset == 0) and len(frozen) == 2:
             return input
         x, vectors = self._tracker.read_any(input), []
         for constant in scale, offset:
@@ -376,16 +426,19 @@ class Operations:
             return self._replaced(
                 x, _network.activate(("scale",), ("linear", float(scale), float(offset)), x.value)
             )
-        return self._replaced(x, _network.affine(("scale",), vectors[0], vectors[1], x.value))
+        return self._replaced(
+            x, _network.affine(("scale",), vectors[0], vectors[1], x.value, frozen)
+        )
 
     def _recurrent(self, nonlinearity: str | None, input: Provenance, *arguments: Any) -> list[Any]:
         is_packed = isinstance(arguments[3], bool) and not isinstance(arguments[2], bool)
         starts, weights, has_bias, depth, rate, _, is_bidirectional = arguments[is_packed:][:7]
         for start in starts if isinstance(starts, list | tuple) else [starts]:
-            if not isinstance(start, State) and (
-                isinstance(start, Provenance | Unsupported) or start.any()
-            ):
+            is_given = isinstance(start, State) and start.keys
+            if not is_given and (isinstance(start, Provenance | Unsupported) or start.any()):
                 raise Unsupported("starts from a state that is learned or computed")
+            if _is_learned(start):
+                self.other_gradients.add("it learns an initial state, which is still zero")
         is_batch_first = not is_packed and arguments[7]
         steps = input.reshape(len(arguments[0]), -1, input.shape[-1]) if is_packed else input
         value, rows = self._read_sequence(
@@ -412,7 +465,7 @@ class Operations:
             value = _network.add_temporal(
                 path, *cells, value, width=size * (1 + is_bidirectional), weights=id(own[keys[0]])
             )
-            self.states.add(len(self._tracker.values))
+            self.states[len(self._tracker.values)] = size
             ends += np.split(
                 self._tracker.write(Rows(_network.last_of(value), rows, -1)),
                 1 + is_bidirectional,
@@ -442,8 +495,12 @@ def _array(weight: Any) -> np.ndarray:
 def _constant(value: Any) -> np.ndarray:
     """Collapses a uniform array to a scalar, such as a padding mask, which is all ones here."""
     array = to_numpy(value, "a constant").astype(float)
-    is_learned = getattr(value, "requires_grad", False) and array.size > 1
+    is_learned = _is_learned(value) and array.size > 1
     return array if is_learned or (array != array.flat[0]).any() else np.array(array.flat[0])
+
+
+def _is_learned(value: Any) -> bool:
+    return getattr(value, "requires_grad", False)
 
 
 def _first_int(value: Any) -> int:

@@ -6,13 +6,17 @@ and packing need no rules: the provenance shows which features of which steps a 
 """
 
 import dataclasses
+import functools
 import itertools
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrnn import graph
 from jaxrnn.interop import _network
-from jaxrnn.interop._network import Value
+from jaxrnn.interop._network import Node, Value
+from jaxrnn.interop.torch._sizes import SIZES
 from jaxrnn.layers.convolution import Conv1D
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman
 
@@ -32,8 +36,8 @@ class Rows(NamedTuple):
 
 
 class ProvenanceTracker:
-    def __init__(self, num_rows: int):
-        self.num_rows = num_rows
+    def __init__(self, num_steps: int, num_rows: int):
+        self.num_steps, self.num_rows = num_steps, num_rows
         self.values: list[Value] = []
         self._steps: list[int] = []
         self._first_ids = [1]  # each value's first id; id 0 stands for a constant zero
@@ -54,6 +58,41 @@ class ProvenanceTracker:
 
     def owners(self, provenance: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._first_ids, provenance, "right") - 1
+
+    def replaced(self, provenance: np.ndarray, owner: int, value: Value) -> np.ndarray:
+        """The provenance with the elements of one value taken from another of the same shape."""
+        first = self.write(Rows(value, self.in_order(self._steps[owner]), -1)).flat[0]
+        return provenance + (self.owners(provenance) == owner) * (first - self._first_ids[owner])
+
+    def sizes(self, provenance: np.ndarray) -> Iterator[tuple[int, np.ndarray | None]]:
+        """The length of each axis, and its `values` as a `Size` if it spans steps or rows."""
+        corner: Any = np.unravel_index(provenance.argmax(), provenance.shape)
+        owner = int(self.owners(provenance[corner]))
+        for axis, count in enumerate(provenance.shape):
+            ids = provenance[*corner[:axis], :, *corner[axis + 1 :]]
+            if owner < 0:  # it holds only zeros
+                yield count, None
+                continue
+            value, ids = self.values[owner], ids[self.owners(ids) == owner]
+            positions = (ids - self._first_ids[owner]) // (value.width or 1)
+            has_steps, has_rows = (np.ptp(x) > 0 for x in np.divmod(positions, self.num_rows))
+            values, now = np.full((2, len(SIZES)), count), self._steps[owner]
+            if has_steps:
+                values[0] += (_lengths(value.node) - now) * max(count // now, 1)
+            if has_rows:
+                values[1] = count * SIZES // self.num_rows
+            yield count, values if has_steps or has_rows else None
+
+    def aligned(self, parts: Sequence[tuple[Value, np.ndarray]]) -> tuple[list[Value], np.ndarray]:
+        """Values at the same positions, to which static features are repeated over time."""
+        lead, positions = next((part for part in parts if not is_static(part[0].node)), parts[0])
+        values = []
+        for value, own in parts:
+            is_repeated = is_static(value.node) and not lead.is_vector
+            if not np.array_equal(own, positions % self.num_rows if is_repeated else positions):
+                raise Unsupported("combines different rows or steps")
+            values.append(_alongside(value, lead) if is_static(value.node) else value)
+        return values, positions
 
     def read_any(self, provenance: np.ndarray) -> Rows:
         """Like `read`, for an operation that does not say which axis holds the features."""
@@ -92,10 +131,10 @@ class ProvenanceTracker:
             self._segment(int(owners[0, a]), positions[:, a], int(features[0, a]), b - a)
             for a, b in itertools.pairwise(edges)
         ]
-        values, (positions, *others) = zip(*segments, strict=True)
-        if not all(np.array_equal(positions, other) for other in others):
-            raise Unsupported("gets features from different steps")
-        value = _network.merge(("concatenate",), "concatenate", *values) if others else values[0]
+        values, positions = self.aligned(segments)
+        value = (
+            _network.merge(("concatenate",), "concatenate", *values) if values[1:] else values[0]
+        )
         return Rows(
             value,
             positions.reshape(moved.shape[:-1]),
@@ -109,7 +148,8 @@ class ProvenanceTracker:
         value, num_steps = self.values[owner], self._steps[owner]
         first, last = int(positions.min()) // self.num_rows, int(positions.max()) // self.num_rows
         positions = positions - first * self.num_rows
-        if not np.array_equal(np.sort(positions), np.arange((last + 1 - first) * self.num_rows)):
+        present = np.unique(positions) if is_static(value.node) else np.sort(positions)
+        if not np.array_equal(present, np.arange((last + 1 - first) * self.num_rows)):
             raise Unsupported("gets only some of the rows or steps, or gets some twice")
         if value.is_vector or (first == 0 and 0 < last == num_steps - 1):
             kind = "all"
@@ -125,6 +165,31 @@ class ProvenanceTracker:
                 _network.pool((kind,), kind, value) if kind in ("first", "last") else value
             )
         return self._segments[key], positions
+
+
+def is_static(node: Node) -> bool:
+    """Whether it is computed from `constants` alone."""
+    if isinstance(node.layer, graph.Constant):
+        return True
+    return bool(node.sources) and all(s.is_vector and is_static(s.node) for s in node.sources)
+
+
+def _alongside(static: Value, other: Value) -> Value:
+    """Static features on the time axis of another value."""
+    node = static.node
+    if static.time != other.time:
+        is_root = isinstance(node.layer, graph.Constant)
+        sources = [other] if is_root else [_alongside(source, other) for source in node.sources]
+        node = dataclasses.replace(node, sources=tuple(sources))
+    return dataclasses.replace(static, node=node, is_vector=other.is_vector, time=other.time)
+
+
+def _lengths(node: Node) -> np.ndarray:
+    """Its number of steps for an input of each of `SIZES`."""
+    layers: list[Any] = []
+    while node.layer is not None:
+        layers, node = [node.layer, *layers], node.sources[0].node
+    return functools.reduce(lambda lengths, layer: layer.output_lengths(lengths), layers, SIZES)
 
 
 def _ends_at_the_last_step(value: Value) -> bool:

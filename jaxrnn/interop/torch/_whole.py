@@ -1,40 +1,34 @@
 """Converts a whole module by running it on an example, and then checks the result against it."""
 
 import contextlib
+import dataclasses
 import itertools
-from collections.abc import Iterator
+import math
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxrnn import graph
 from jaxrnn._core.arrays import PyTree
 from jaxrnn._core.checks import describe
-from jaxrnn._core.extras import require
 from jaxrnn._model import functions
-from jaxrnn.graph.nodes import Reshape
 from jaxrnn.interop import _network
-from jaxrnn.interop._assemble import Converted, widened
-from jaxrnn.interop._sources import warn
-from jaxrnn.interop.torch._example import Example, guess_example
+from jaxrnn.interop._assemble import Converted, batch_first, widened
+from jaxrnn.interop._sources import differs, is_copy
+from jaxrnn.interop.torch._example import Example, is_tensor, read_example
+from jaxrnn.interop.torch._isolation import evaluating
 from jaxrnn.interop.torch._operations import State
 from jaxrnn.interop.torch._provenance import ProvenanceTracker, Rows, Unsupported
-from jaxrnn.interop.torch._recording import Recording, leaves
+from jaxrnn.interop.torch._recording import RECURRENT, Recording, leaves
+from jaxrnn.interop.torch._sizes import LARGEST, MAX_SIZE
+from jaxrnn.layers.pooling import Pool
 
-# The possible (time, batch) axes of an input: time-major, batch-major, or `Conv1d`'s layout.
-_AXES = (0, 1), (1, 0), (2, 0)
+_LONG_PROBE_ELEMENTS, _LARGEST_PROBE_ELEMENTS = 2**22, 2**25
 
 
-@contextlib.contextmanager
-def evaluating(module: Any) -> Iterator[None]:
-    modes = {part: part.training for part in module.modules()}
-    try:
-        with require("torch").no_grad():
-            module.eval()
-            yield
-    finally:
-        for part, is_training in modes.items():
-            part.training = is_training
+class Fails(Unsupported):
+    """The module itself raises on this input."""
 
 
 class Output(NamedTuple):
@@ -44,88 +38,123 @@ class Output(NamedTuple):
     tolerance: float
 
 
+class Trace(NamedTuple):
+    example: Example
+    recording: Recording
+    converted: Converted
+    outputs: list[Output]
+
+
 def read_whole(module: Any, example: Any) -> Converted:
+    """Raises `Unsupported` for the reading of the example under which the most was converted."""
+    given, uses = read_example(module, example), Recording(module)
+    # Find the states with the integer vectors taken for lengths, and then those that are ids.
+    vectors = [key for key, x in given.arguments.items() if is_tensor(x) and x.ndim == 1]
+    for roles in (dict.fromkeys(vectors, "lengths"), {})[: 1 + bool(vectors)]:
+        with evaluating(module):
+            _run(module, dataclasses.replace(given, roles=roles), uses)
+    # The possible (time, batch) axes: time-major, batch-major, or `Conv1d`'s layout.
+    layouts = [(0, 1), (1, 0), (2, 0)]
+    if any(key[-1] == "lengths" and key[:-1] in given.arguments for key in given.arguments):
+        layouts = [(0, 1)]  # a `PackedSequence`
+    elif any(getattr(part, "batch_first", False) for part in module.modules()):
+        layouts = [(1, 0), (0, 1), (2, 0)]
     failures = []
-    with evaluating(module):
-        for axes in _AXES:
-            if (given := guess_example(example, axes)) is None:
-                continue
-            recording = Recording(module, given.shape[1])
-            try:
-                outputs = _trace(module, given.unpadded(), recording)
-                converted = _network.assemble(
-                    jax.tree.map(lambda o: o.rows.value, outputs, is_leaf=_is_output)
-                )
-            except Unsupported as error:
-                # Report the best guess: a wrong one soon fails with an error about an axis.
-                failures.append((("axis" not in str(error), len(recording.tracker.values)), error))
-                continue
-            _check(converted, module, given, outputs)
-            return converted
+    for guess in given.guesses(uses.states, uses.ids, layouts):
+        recording = Recording(module, guess.shape)
+        try:
+            with evaluating(module):
+                trace = _trace(module, guess.resized(guess.shape), recording)
+            other = _check_other_sizes(module, trace)
+            if not _agrees(other, [output.array for output in other.outputs]):
+                raise Unsupported("its results depend on something that tracing cannot see")
+        except Unsupported as error:
+            # Only the right guess gets through a layer that runs over time.
+            over_time = sum(name in (*RECURRENT, "conv1d") for name in recording.converted)
+            failures.append(((over_time, guess.axes != (2, 0), len(recording.converted)), error))
+            continue
+        _note_differences(module, trace, other)
+        return batch_first(trace.converted) if guess.axes[0] else trace.converted
     if not failures:
         raise ValueError(
             f"example must hold a tensor [T, B, ...] or [B, T, ...] with at least two steps, but "
             f"is {describe(example)}"
         )
-    cause = max(failures, key=lambda failure: failure[0])[1]
-    raise ValueError(f"cannot convert the forward pass of {type(module).__name__}: {cause}")
+    raise max(failures, key=lambda failure: failure[0])[1]
 
 
-def _trace(module: Any, example: Example, recording: Recording) -> PyTree:
-    """Traces the module. Returns an `Output` for each result, except for recurrent states."""
-    tracker, sequences = recording.tracker, example.sequences
+def _run(module: Any, example: Example, recording: Recording) -> PyTree:
+    count = 1
     for key, x in example.arguments.items():
-        if key in sequences:
-            if x.ndim == 3 and not x.is_floating_point():
-                raise Unsupported("an input of ids must have a time and a batch axis, and no other")
-            width = x.numel() // int(np.prod(example.shape)) if x.is_floating_point() else None
-            value, axis = (
-                _network.model_input(example.source_of(key), width),
-                -1 if x.ndim == 3 else None,
-            )
-            provenance = tracker.write(Rows(value, tracker.in_order(example.shape[0]), axis))
-            recording.record(x, np.moveaxis(provenance, (0, 1), example.axes))
-        elif key not in example.lengths:
-            for tensor in filter(lambda t: hasattr(t, "is_cuda"), leaves(x)):
-                recording.record(
-                    tensor, State(f"its argument {key!r} is not a sequence, lengths or a state")
-                )
+        role = example.roles.get(key)
+        if role == "lengths":
+            recording.sized.add(id(x))
+        elif is_tensor(x) and role not in ("sequence", "constant"):
+            problem = "must be a sequence, static features [B, F], or only an unchanged state"
+            ids, count = count + np.arange(x.numel()).reshape(x.shape), count + x.numel()
+            message = f"its argument {example.name_of(key)!r} {problem}"
+            recording.record(x, State(message, key, ids=ids))
     try:
         with recording.intercepting():
-            returned = example.run(module)
-    except (RuntimeError, IndexError, TypeError) as error:
-        raise Unsupported(f"it fails on the example ({error})") from error
+            return example.run(module)
+    except Exception as error:
+        raise Fails(f"it fails on the example ({type(error).__name__}: {error})") from error
 
-    def is_wanted(tensor: Any) -> bool:
-        if not isinstance(provenance := recording.provenance_of(tensor), np.ndarray | Unsupported):
-            return False  # such as the lengths
-        if isinstance(provenance, Unsupported):
-            return not isinstance(provenance, State)
-        return (
-            provenance.ndim != 3
-            or not set(np.unique(tracker.owners(provenance))) <= recording.operations.states
-        )
 
-    def output(position: int, tensor: Any) -> Output:
-        if isinstance(provenance := recording.provenance_of(tensor), Unsupported):
+def _record_inputs(example: Example, recording: Recording) -> None:
+    tracker, (num_steps, num_rows) = recording.tracker, example.shape
+    for key, source in example.sources().items():
+        x = example.arguments[key]
+        if x.ndim == 3 and not x.is_floating_point():
+            raise Unsupported("an input of ids must have a time and a batch axis, and no other")
+        width = x.numel() // (num_steps * num_rows) if x.is_floating_point() else None
+        value = _network.model_input(source, width)
+        ids = tracker.write(Rows(value, tracker.in_order(num_steps), -1 if x.ndim == 3 else None))
+        recording.record(x, np.moveaxis(ids, (0, 1), example.axes))
+    for key, x in example.having("constant").items():
+        name, width = example.name_of(key), x[0].numel() if x.is_floating_point() else None
+        value = _network.add((f"{name}_repeated",), graph.Constant(name), {}, tracker.values[0])
+        value = dataclasses.replace(value, width=width, is_vector=True)
+        recording.record(x, tracker.write(Rows(value, np.arange(num_rows), x.ndim - 1 or None)))
+
+
+def _trace(module: Any, example: Example, recording: Recording | None = None) -> Trace:
+    """Traces the module. Each of its results is an `Output`, except for recurrent states."""
+    recording = recording or Recording(module, example.shape)
+    _record_inputs(example, recording)
+    returned, tracker = _run(module, example, recording), recording.tracker
+    if recording.faults:
+        raise Unsupported(recording.faults[0])
+    tensors = leaves(returned)
+    # A forward pass that is wholly under `no_grad` is for inference, and freezes nothing.
+    is_differentiated = any(is_tensor(tensor) and tensor.requires_grad for tensor in tensors)
+    provenances = [recording.provenance_of(tensor, is_differentiated) for tensor in tensors]
+
+    tolerance = 1e-3 if min(dtype.itemsize for dtype in recording.floats) > 2 else 0.05
+
+    def is_wanted(provenance: Any) -> bool:
+        if not isinstance(provenance, np.ndarray):  # a constant, such as the lengths, is left out
+            return isinstance(provenance, Unsupported) and not isinstance(provenance, State)
+        sizes = {recording.operations.states.get(i) for i in np.unique(tracker.owners(provenance))}
+        return provenance.ndim != 3 or sizes != {provenance.shape[-1]}
+
+    def output(position: int) -> Output:
+        if isinstance(provenance := provenances[position], Unsupported):
             raise provenance
-        if not isinstance(provenance, np.ndarray):
+        if not is_tensor(tensor := tensors[position]) or not isinstance(provenance, np.ndarray):
             raise Unsupported("its result does not depend on its input")
         rows, array = _as_result(provenance, tracker), widened(tensor, "an output")
-        array = (
-            array.reshape(*rows.positions.shape, -1)
-            if rows.positions.ndim < array.ndim - 1
-            else array
-        )
-        return Output(rows, position, array, 1e-3 if tensor.element_size() > 2 else 0.05)
+        if rows.positions.ndim < array.ndim - 1:
+            array = array.reshape(*rows.positions.shape, -1)
+        return Output(rows, position, array, tolerance)
 
-    tensors = leaves(returned)
-    wanted = [i for i, tensor in enumerate(tensors) if is_wanted(tensor)] or [0]
-    if len(wanted) == 1:
-        return output(wanted[0], tensors[wanted[0]])
-    if isinstance(returned, dict) and len(returned) == len(tensors):
-        return {list(returned)[i]: output(i, tensors[i]) for i in wanted}
-    return tuple(output(i, tensors[i]) for i in wanted)
+    wanted = [i for i, provenance in enumerate(provenances) if is_wanted(provenance)] or [0]
+    outputs: PyTree = tuple(map(output, wanted)) if wanted[1:] else output(wanted[0])
+    if wanted[1:] and isinstance(returned, dict) and len(returned) == len(tensors):
+        outputs = {list(returned)[o.position]: o for o in outputs}
+    found, structure = jax.tree.flatten(outputs, lambda x: isinstance(x, Output))
+    converted = _network.assemble(jax.tree.unflatten(structure, [o.rows.value for o in found]))
+    return Trace(example, recording, converted, found)
 
 
 def _as_result(provenance: np.ndarray, tracker: ProvenanceTracker) -> Rows:
@@ -136,117 +165,171 @@ def _as_result(provenance: np.ndarray, tracker: ProvenanceTracker) -> Rows:
     if provenance.ndim > 2:  # the features may span two axes, as in a multi-step forecast
         with contextlib.suppress(Unsupported):
             rows = tracker.read(provenance.reshape(*provenance.shape[:-2], -1), -1)
-            shaped = _network.add(("reshape",), Reshape(provenance.shape[-2:]), {}, rows.value)
+            shaped = _network.add(
+                ("reshape",), graph.Reshape(provenance.shape[-2:]), {}, rows.value
+            )
             return rows._replace(value=shaped)
     raise Unsupported(f"its output cannot be converted: reading it {cause}")
 
 
-def _results(module: Any, example: Example, outputs: list[Output]) -> list[np.ndarray] | None:
-    """The module's result for each of `outputs`, or None if it raises on this input."""
+def _check_other_sizes(module: Any, trace: Trace) -> Trace:
+    """Tracing turns sizes into constants, so every other size must give the same model.
+
+    Returns a trace with several rows, if the module takes one.
+    """
+    num_steps, num_rows = trace.example.shape
+    near = itertools.product((num_steps + 1, num_steps), (2 + (num_rows == 2), num_rows))
+    other = next(filter(None, (_retraced(module, trace, shape) for shape in near)), trace)
+
+    width = sum(value.width or 1 for value in other.recording.tracker.values)
+
+    def moved(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
+        if size > MAX_SIZE:
+            raise Unsupported(f"it compares a size with a number above {MAX_SIZE}")
+        if size == LARGEST:
+            size = min(_LARGEST_PROBE_ELEMENTS // (width * shape[1 - axis]) + 2, MAX_SIZE)
+        return (shape[0], size) if axis else (size, shape[1])
+
+    # A stride depends on the length's remainder, and a size's origin may be hidden.
+    start = num_steps, other.example.shape[1]
+    longest = min(_LONG_PROBE_ELEMENTS // (width * start[1]) + 2, 1031)
+    known = trace.recording.boundaries | other.recording.boundaries
+    counts = {(0, count) for count in (2, num_steps + 2, num_steps + 3, longest)}
+    waiting = [moved(start, *boundary) for boundary in sorted(known | counts)]
+    corner = tuple(max([start[i], *(size for axis, size in known if axis == i)]) for i in (0, 1))
+    if math.prod(corner) * width <= _LARGEST_PROBE_ELEMENTS:
+        waiting.append(corner)
+    done = {trace.example.shape, other.example.shape}
+    for _ in range(2):  # another path may make comparisons of its own
+        shapes, waiting = [shape for shape in dict.fromkeys(waiting) if shape not in done], []
+        done.update(shapes)
+        for shape in shapes:
+            if probe := _retraced(module, trace, shape):
+                new = probe.recording.boundaries - known
+                waiting += [moved(shape, *boundary) for boundary in sorted(new)]
+                known |= new
+    return other
+
+
+def _retraced(module: Any, trace: Trace, shape: tuple[int, ...]) -> Trace | None:
+    """The trace at another T and B, or None if the module does not take that shape."""
+    example, recording = trace.example.resized(shape), Recording(module, shape)
+    problem = "it differs from the converted model, so it depends on the length or the batch size"
     try:
-        tensors = leaves(example.run(module))
-    except Exception:
+        with evaluating(module):
+            found = _trace(module, example, recording)
+        if _is_same(found, trace):
+            return found
+    except Fails:
         return None
-    return [widened(tensors[output.position], "an output") for output in outputs]
-
-
-def _check(converted: Converted, module: Any, example: Example, outputs: PyTree) -> None:
-    """Tracing turns sizes into constants, so compare with the module at other input sizes."""
-    name, found = type(module).__name__, jax.tree.leaves(outputs, _is_output)
-    problem, (num_steps, num_rows) = f"cannot convert the forward pass of {name}", example.shape
-    shapes = itertools.product((num_steps + 1, num_steps), (max(num_rows, 2), num_rows))
-    others = (o for o in map(example.unpadded, shapes) if _results(module, o, found) is not None)
-    other = next(others, example.unpadded())
-    try:
-        traced = _trace(module, other, Recording(module, other.shape[1]))
     except Unsupported as error:
-        raise ValueError(f"{problem}: with T, B = {other.shape}, {error}") from None
-    expected = jax.tree.leaves(traced, _is_output)
-
-    def differs(probe: Example) -> ValueError:
-        return ValueError(
-            f"{problem}: on an input of {probe.shape[0]} steps it differs from the converted "
-            "model, so it depends on the length or on something that tracing cannot see"
-        )
-
-    if not _agrees(_ours(converted, other, expected), expected):
-        raise differs(other)
-    # A stride depends on the length's remainder, and a module may pad short inputs.
-    further = range(num_steps + 2, num_steps + 4) if converted.model.changes_time else ()
-    for probe in (example.unpadded((count, num_rows)) for count in (2, *further)):
-        if (theirs := _results(module, probe, found)) is not None:
-            triples = zip(_ours(converted, probe, found), theirs, found, strict=True)
-            if not all(_is_close(_sorted(a), _sorted(b), o.tolerance) for a, b, o in triples):
-                raise differs(probe)
-
-    lengths = np.linspace(other.shape[0], other.shape[0] // 2, other.shape[1]).astype(int)
-    theirs = _results(module, other.with_lengths(lengths.tolist()), expected)
-    if other.lengths and theirs and [a.size for a in theirs] == [o.array.size for o in expected]:
-        pairs = zip(expected, theirs, strict=True)
-        padded = [o._replace(array=array.reshape(o.array.shape)) for o, array in pairs]
-        if not _agrees(_ours(converted, other, padded, lengths), padded, is_padded=True):
-            warn(
-                f"padding affects the results of {name}. In jaxrnn, a padded sequence gives the "
-                "same result as it would without padding"
-            )
-    _warn_about_layouts(name, example, found)
+        problem = str(error)
+    # In a short input the last step may also be the first, or a window the whole sequence.
+    if shape[0] < trace.example.shape[0] and recording.called == trace.recording.called:
+        ours = _ours(trace._replace(example=example))
+        pairs = zip(ours, _results(module, example, trace), trace.outputs, strict=True)
+        if all(_is_close(np.sort(a, None), np.sort(b, None), o.tolerance) for a, b, o in pairs):
+            return None
+    raise Unsupported(f"with T, B = {shape}, {problem}")
 
 
-def _warn_about_layouts(name: str, example: Example, found: list[Output]) -> None:
-    if any(x.ndim == 2 and x.is_floating_point() for x in example.sequences.values()):
-        warn(f"{name} takes floats with no feature axis: add one of length 1 for jaxrnn")
+def _is_same(one: Trace, other: Trace) -> bool:
+    kinds = [[output.rows.value.is_vector for output in trace.outputs] for trace in (one, other)]
+    return kinds[0] == kinds[1] and is_copy(one.converted, other.converted)
+
+
+def _note_differences(module: Any, trace: Trace, other: Trace) -> None:
+    example, name = other.example, type(module).__name__
+    for cause in sorted(trace.recording.operations.other_gradients):
+        differs("gradients", f"training gives other gradients than in {name}, since {cause}")
+    if _keeps_state(module, trace):
+        advice = "pass the state that apply returns to the next call"
+        differs("stateful", f"{name} keeps a state from one call to the next: {advice}")
+    if example.having("lengths") and _reads_padding(module, other):
+        ours = "in jaxrnn, a padded sequence gives the same result as it would without padding"
+        cause = f"padding, or the order of the lengths, affects the results of {name}"
+        differs("padding", f"{cause}, but {ours}, and rows keep their order")
+    if any(x.ndim == 2 and x.is_floating_point() for x in example.having("sequence").values()):
+        differs("layout", f"{name} takes floats with no feature axis: add one of length 1")
     if example.axes == (2, 0):
-        warn(f"{name} takes [B, features, T]: pass [B, T, features], with time_major=False")
-    for rows, _, array, _ in found:
-        order: Any = np.arange(rows.positions.size)
-        if not rows.value.is_vector:
-            order = order.reshape(-1, example.shape[1])
-            order = order if example.axes[0] == 0 else order.T
-        if rows.axis not in (None, array.ndim - 1) or not np.array_equal(
-            rows.positions.squeeze(), order.squeeze()
+        differs("layout", f"{name} takes [B, features, T]: pass [B, T, features]")
+    for rows, _, array, _ in other.outputs:  # merging axes is harmless, as it keeps the order
+        order = np.arange(rows.positions.size).reshape(-1, example.shape[1])
+        is_in_order = np.array_equal(
+            rows.positions.ravel(), order.ravel("F" if example.axes[0] else "C")
+        )
+        if not is_in_order or (
+            rows.axis is not None and math.prod(array.shape[rows.axis + 1 :]) > 1
         ):
-            warn(f"{name} lays out a result as {array.shape}; jaxrnn lays it out like the input")
+            differs("layout", f"{name} orders a result's axes or steps unlike its input's")
 
 
-def _ours(
-    converted: Converted, example: Example, outputs: list[Output], lengths: Any = None
-) -> list[np.ndarray]:
-    arguments = *converted, example.for_apply()
-    options: dict[str, Any] = {"lengths": lengths, "batch_rank": 1}
-    kinds = [output.rows.value.is_vector for output in outputs]
+def _keeps_state(module: Any, trace: Trace) -> bool:
+    with evaluating(module):
+        trace.example.run(module)
+        try:
+            return not _is_same(_trace(module, trace.example), trace)
+        except Unsupported:
+            return True
+
+
+def _reads_padding(module: Any, trace: Trace) -> bool:
+    """Whether rows of any length, with noise after their ends, give other results than ours."""
+    num_steps = trace.example.shape[0]
+    trace = _retraced(module, trace, (num_steps, 8)) or trace
+    num_rows = trace.example.shape[1]
+    # Whether padding wins a maximum depends on the values, unless it is filled with a large number.
+    layers = [value.node.layer for value in trace.recording.tracker.values]
+    if Pool("max") in layers and not trace.recording.has_large_number:
+        return True
+    # The module may not take unsorted rows, or short ones.
+    for shift, shortest in itertools.product((3, 0), (1, num_steps // 2, num_steps - 1)):
+        lengths = np.roll(np.linspace(num_steps, shortest, num_rows).astype(int), shift)
+        with contextlib.suppress(Fails):
+            theirs = _results(module, trace.example.with_lengths(lengths.tolist()), trace)
+            return not _agrees(trace, theirs, lengths)
+    return False
+
+
+def _results(module: Any, example: Example, trace: Trace) -> list[np.ndarray]:
+    try:
+        with evaluating(module):
+            tensors = leaves(example.run(module))
+    except Exception as error:
+        raise Fails(str(error)) from error
+    return [widened(tensors[output.position], "an output") for output in trace.outputs]
+
+
+def _ours(trace: Trace, lengths: Any = None) -> list[np.ndarray]:
+    xs, constants = trace.example.for_apply()
+    options: dict[str, Any] = {"lengths": lengths, "constants": constants, "batch_rank": 1}
+    kinds = [output.rows.value.is_vector for output in trace.outputs]
     with jax.default_matmul_precision("highest"):
         ours = {
             is_vector: jax.tree.leaves(
-                functions.last_output(*arguments, **options)
+                functions.last_output(*trace.converted, xs, **options)
                 if is_vector
-                else functions.apply(*arguments, **options)[1]
+                else functions.apply(*trace.converted, xs, **options)[1]
             )
             for is_vector in set(kinds)
         }
     return [np.asarray(ours[is_vector][i]) for i, is_vector in enumerate(kinds)]
 
 
-def _agrees(ours: list[np.ndarray], outputs: list[Output], is_padded: bool = False) -> bool:
-    for found, (rows, _, array, tolerance) in zip(ours, outputs, strict=True):
-        theirs = array[..., None] if rows.axis is None else np.moveaxis(array, rows.axis, -1)
-        if found.size != theirs.size:
+def _agrees(trace: Trace, results: list[np.ndarray], lengths: Any = None) -> bool:
+    for found, theirs, output in zip(_ours(trace, lengths), results, trace.outputs, strict=True):
+        if not found.size == theirs.size == output.array.size:
             return False
+        rows, theirs = output.rows, theirs.reshape(output.array.shape)
+        theirs = theirs[..., None] if rows.axis is None else np.moveaxis(theirs, rows.axis, -1)
         found = found.reshape(-1, theirs.shape[-1])[rows.positions]
-        is_real = found.any(axis=-1) | (not is_padded)
-        if not _is_close(found[is_real], theirs[is_real], tolerance):
+        is_real = found.any(axis=-1) | (lengths is None)
+        if not _is_close(found[is_real], theirs[is_real], output.tolerance):
             return False
     return True
 
 
 def _is_close(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> bool:
-    scale = abs(theirs).max(initial=0)
+    """Each feature has its own scale, so that a large one cannot hide an error in another."""
+    scale = abs(theirs).max(axis=0, initial=min(abs(theirs).max(initial=0), 1))
     return ours.shape == theirs.shape and np.allclose(ours, theirs, tolerance, tolerance * scale)
-
-
-def _sorted(array: np.ndarray) -> np.ndarray:
-    """For comparing results whose layouts may differ."""
-    return np.sort(array, axis=None)
-
-
-def _is_output(value: Any) -> bool:
-    return isinstance(value, Output)

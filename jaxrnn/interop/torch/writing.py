@@ -5,7 +5,7 @@ from typing import Any
 from jaxrnn._core.arrays import PyTree
 from jaxrnn._core.extras import require
 from jaxrnn._model import Layer
-from jaxrnn.interop._program import Program
+from jaxrnn.interop._inputs import exported
 
 
 def to_torch(model: Layer, params: PyTree) -> Any:
@@ -39,4 +39,4 @@ def to_torch(model: Layer, params: PyTree) -> Any:
     require("torch")
     from jaxrnn.interop.torch._modules import build  # imported late, since it imports PyTorch
 
-    return build(Program(model, params, "PyTorch")).eval()
+    return build(model, *exported(model, params)).eval()
