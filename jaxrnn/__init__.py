@@ -33,7 +33,7 @@ from jaxrnn.layers.recurrent import GRU, LSTM, Elman, LSTMState
 from jaxrnn.layers.slstm import SLSTM, SLSTMState
 from jaxrnn.layers.stochastic import Dropout, WeightDrop, Zoneout
 from jaxrnn.layers.tied import Tied
-from jaxrnn.layers.wrapper import Wrapper
+from jaxrnn.layers.wrapper import Frozen, Wrapper
 from jaxrnn.linear import linear_scan
 from jaxrnn.matrix import matrix_scan
 from jaxrnn.padding import pad_sequences, sequence_mask
@@ -89,6 +89,7 @@ __all__ = [
     "Elman",
     "Embedding",
     "Ending",
+    "Frozen",
     "GatedDeltaNet",
     "Generated",
     "Graph",

@@ -131,6 +131,7 @@ SAVED = {
         rnn.Stack([rnn.Masking(0), rnn.SkipMasked(rnn.LSTM(2)), rnn.Affine()]),
         FLOATS * (IDS[..., None] > 0),
     ),
+    "frozen": (rnn.Stack([rnn.Frozen(rnn.GRU(2)), rnn.Frozen(rnn.Dense(2), ["b"])]), FLOATS),
     "wrapper": (rnn.Wrapper(rnn.Elman(2)), FLOATS),
 }
 SAVED |= {name: (kind(2), FLOATS) for name, kind in cells_missing_from(SAVED).items()}

@@ -68,3 +68,23 @@ def test_labels_with_slashes():
 def test_an_unknown_label_raises(label):
     with pytest.raises(ValueError, match=r"not in the params.*'enc/forward'|must be a string"):
         rnn.freeze(ADAMW, label).init(random_params(MODEL, XS))
+
+
+@pytest.mark.parametrize("names", [None, ["forward/w_h", "backward/b"]])
+def test_a_frozen_layer_stops_only_the_gradients_of_its_params(names):
+    params = random_params(layer := rnn.Bidirectional(rnn.GRU(2)), XS)
+
+    def gradients(model):
+        return jax.grad(lambda *a: (rnn.apply(model, *a)[1] ** 2).sum(), (0, 1))(params, XS)
+
+    expected, of_xs = gradients(layer)
+    for way, own in expected.items():
+        own |= {k: 0 * g for k, g in own.items() if names is None or f"{way}/{k}" in names}
+    assert_close(gradients(rnn.Frozen(layer, names)), (expected, of_xs), 1e-6)
+
+
+def test_a_frozen_layer_checks_its_names():
+    with pytest.raises(ValueError, match="names must be a tuple"):
+        rnn.Frozen(rnn.Dense(2), "w")
+    with pytest.raises(ValueError, match=r"holds 'w_x', .* only the params \['b', 'w'\]"):
+        rnn.init(rnn.Frozen(rnn.Dense(2), ["w_x"]), jax.random.key(0), XS)

@@ -1,14 +1,15 @@
-"""The dataflow graph that the whole-model importers build, and its conversion to a model.
+"""Builds a model's graph a layer at a time, for the importers of whole models.
 
 A value is either a sequence or one vector per sequence. A vector is represented as the
 `last_output` of the node that produced it, so the layers after it need no special handling.
 """
 
 import collections
-import dataclasses
+import functools
 import itertools
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,71 +17,109 @@ import numpy as np
 
 from jaxrnn import graph
 from jaxrnn._core.arrays import PyTree
-from jaxrnn._core.labels import numbered
-from jaxrnn._model import Layer
+from jaxrnn._core.labels import flat_sources, numbered
+from jaxrnn._model import Layer, Node
+from jaxrnn._model.wiring import owner_of
 from jaxrnn.activations import Activation
 from jaxrnn.graph.model import Graph
 from jaxrnn.interop._assemble import Converted, labelled
+from jaxrnn.interop._sources import is_copy
 from jaxrnn.layers.affine import Affine
 from jaxrnn.layers.convolution import Conv1D
 from jaxrnn.layers.feedforward import Dense
 from jaxrnn.layers.pooling import Pool, Repeat
 from jaxrnn.layers.tied import Tied
+from jaxrnn.layers.wrapper import Frozen, param_paths
 from jaxrnn.stack import Reverse
 
-Path = tuple[str, ...]
-_SERIAL = itertools.count()
-_PROBE_LENGTHS = (*range(1, 9), *range(1000, 1064))
+Path = tuple[str, ...]  # the names of the enclosing models, and then a layer's own
+MAX_SIZE = 2**15
+# Every length up to the largest that is followed, and one that stands for all the others.
+SIZES = np.append(np.arange(1, MAX_SIZE + 1), 2**31)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Node:
-    path: Path  # the labels of the enclosing models, and then its own
-    layer: Layer | None = None  # None for an input
+class _Details(NamedTuple):
+    path: Path
     params: PyTree = None
-    sources: tuple["Value", ...] = ()
-    weights: Hashable = dataclasses.field(default_factory=object)  # equal if weights are shared
-    serial: int = dataclasses.field(default_factory=_SERIAL.__next__, init=False)
+    frozen: Sequence[str] = ()
+    reads_vectors: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
+class Network:
+    """The nodes of a `Wiring`. Some go unused, so they have numbers until `assemble` names them."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.details: dict[str, _Details] = {}  # of the inputs too
+        self.owners: dict[Hashable, str] = {}  # the first node to use each of the source's weights
+
+    def input(self, name: str, width: int | None = None) -> "Value":
+        self.details[label := str(len(self.details))] = _Details((name,))
+        return Value(self, label, width)
+
+    def put(self, node: Node, details: _Details) -> str:
+        self.nodes[label := str(len(self.details))], self.details[label] = node, details
+        return label
+
+    def copy(self, label: str, reads_vectors: bool = False, **changes: Any) -> str:
+        node = replace(self.nodes[label], shares=owner_of(label, self.nodes[label]), **changes)
+        return self.put(node, self.details[label]._replace(reads_vectors=reads_vectors))
+
+    def inputs_of(self, label: str) -> list[tuple[str, str]]:
+        """The label of each source, and its index in brackets if it has one."""
+        sources = map(str, flat_sources(self.nodes[label].sources))
+        return [(own := source.partition("[")[0], source[len(own) :]) for source in sources]
+
+
+@dataclass(frozen=True)
 class Value:
-    node: Node
+    network: Network
+    label: str
     width: int | None = None
-    part: int | None = None  # its index, if the node has several outputs
+    part: str = ""  # its index in brackets, if the node has several outputs
     is_vector: bool = False
     is_reversed: bool = False  # the source library stores it in reverse time order
-    time: tuple[int, ...] = _PROBE_LENGTHS  # its length for each probe length of the input
+    is_static: bool = False  # it is computed from `constants` alone
+    lengths: np.ndarray = field(default_factory=lambda: SIZES, compare=False)  # for each of `SIZES`
 
+    @property
+    def layer(self) -> Layer | None:
+        """That of its node, or None for an input."""
+        return getattr(self.network.nodes.get(self.label), "layer", None)
 
-def model_input(name: str, width: int | None = None) -> Value:
-    """An input of the model. `name` is what a `Graph` calls it."""
-    return Value(Node((name,)), width)
+    def has_steps_of(self, other: "Value") -> bool:
+        """An input that is too short for either of them does not count."""
+        return not (
+            (self.lengths != other.lengths) & (self.lengths > 0) & (other.lengths > 0)
+        ).any()
 
 
 def add(
     path: Path,
     layer: Layer,
     params: PyTree,
-    source: Value,
-    *others: Value,
+    *sources: Value,
     width: int | None = None,
     weights: Hashable = None,
+    frozen: Sequence[str] = (),
 ) -> Value:
-    """Adds a layer and returns its output. By default, the width is inferred from the sources."""
-    sources = source, *others
+    """Adds a layer and returns its output. Layers with equal `weights` share their params."""
     if len({source.is_vector for source in sources}) > 1:
         raise ValueError(f"{path[-1]!r} combines a sequence with one vector per sequence")
-    if len({source.time for source in sources}) > 1 and sources[0].is_vector:
+    if sources[0].is_vector and not all(map(sources[0].has_steps_of, sources)):
         sources = tuple(last_of(repeated(source, 1)) for source in sources)
-    if len({(source.time, source.is_reversed) for source in sources}) > 1:
+    first, network, widths = sources[0], sources[0].network, [source.width for source in sources]
+    if not all(first.has_steps_of(s) and first.is_reversed == s.is_reversed for s in sources):
         raise ValueError(f"{path[-1]!r} combines sequences that differ in length or in time order")
-    first, widths = sources[0], [source.width for source in sources]
     if width is None and None not in widths:
         width = (sum if isinstance(layer, graph.Concatenate) else max)(filter(None, widths))
-    node = Node(path, layer, params, sources, object() if weights is None else weights)
-    time = tuple(layer.output_lengths(np.array(first.time)).tolist())
-    return Value(node, width, None, first.is_vector, first.is_reversed, time)
+    node = Node(layer, tuple(s.label + s.part for s in sources), shares=network.owners.get(weights))
+    label = network.put(node, _Details(path, params, frozen, first.is_vector))
+    if weights is not None:
+        network.owners.setdefault(weights, label)
+    is_static = first.is_vector and all(source.is_static for source in sources)
+    lengths = layer.output_lengths(first.lengths)
+    return Value(network, label, width, "", first.is_vector, first.is_reversed, is_static, lengths)
 
 
 def add_temporal(
@@ -89,10 +128,9 @@ def add_temporal(
     """Like `add`, for a layer whose result depends on the order of the steps."""
     if source.is_vector:
         raise ValueError(f"{path[-1]!r} needs a sequence, but gets one vector per sequence")
-    if source.is_reversed:
-        if layer.output_lengths(lengths := np.ones(1, int)) is not lengths:
-            raise ValueError(f"{path[-1]!r} changes the length of a sequence that is reversed")
-        layer = Reverse(layer)
+    if source.is_reversed and layer.changes_time:
+        raise ValueError(f"{path[-1]!r} changes the length of a sequence that is reversed")
+    layer = Reverse(layer) if source.is_reversed else layer
     return add(path, layer, params, source, *others, **options)
 
 
@@ -100,27 +138,17 @@ def activate(path: Path, activation: Activation, source: Value) -> Value:
     return add(path, graph.Activation(activation), {}, source)
 
 
-def affine(
-    path: Path,
-    scale: np.ndarray,
-    offset: np.ndarray,
-    source: Value,
-    frozen: tuple[str, ...] = (),
-    **options: Any,
-) -> Value:
-    """`x * scale + offset`, feature by feature."""
-    params = {"scale": scale, "offset": offset}
-    return add(path, Affine(frozen), params, source, width=len(scale), **options)
+def constant(path: Path, name: str, sequence: Value, width: int | None) -> Value:
+    value = add(path, graph.Constant(name), {}, sequence)
+    return replace(last_of(value), width=width, is_static=True)
 
 
-def batch_norm(
-    path: Path, source: Value, statistics: Sequence[Any], epsilon: float, **options: Any
-) -> Value:
+def batch_norm(statistics: Sequence[Any], epsilon: float) -> Converted:
     """Batch normalization at inference. `statistics` is its gain, offset, mean and variance."""
     gain, offset, mean, variance = statistics
     scale = gain / np.sqrt(variance.astype(np.float64) + epsilon)
-    scale, offset = (x.astype(mean.dtype) for x in (scale, offset - mean * scale))
-    return affine(path, scale, offset, source, **options)
+    params = {"scale": scale, "offset": offset - mean * scale}
+    return Converted(Affine(), {name: x.astype(mean.dtype) for name, x in params.items()})
 
 
 def merge(path: Path, how: str, *sources: Value) -> Value:
@@ -129,24 +157,22 @@ def merge(path: Path, how: str, *sources: Value) -> Value:
     nodes = {"concatenate": graph.Concatenate, "add": graph.Add, "multiply": graph.Multiply}
     if how in nodes:
         return add(path, nodes[how](), {}, *sources)
-    value, *others = sources
-    for other in others:
-        value = add(path, graph.Function(getattr(jnp, how)), {}, value, other)
-    return value
+    return functools.reduce(
+        functools.partial(add, path, graph.Function(getattr(jnp, how)), {}), sources
+    )
 
 
 def slice_features(source: Value, start: int, stop: int) -> Value:
-    if stop - start == source.width:
+    if source.width in (None, stop - start):
         return source
-    assert source.width is not None
-    sections = [size for size in (start, stop - start, source.width - stop) if size]
+    sections = [size for size in (start, stop - start, (source.width or 0) - stop) if size]
     split = add(("split",), graph.Split(sections), {}, source, width=stop - start)
-    return dataclasses.replace(split, part=int(start > 0))
+    return replace(split, part=f"[{int(start > 0)}]")
 
 
 def last_of(source: Value) -> Value:
     """The `last_output` of the node that produces `source`."""
-    return dataclasses.replace(source, is_vector=True, is_reversed=False)
+    return replace(source, is_vector=True, is_reversed=False)
 
 
 def pool(path: Path, mode: str, source: Value) -> Value:
@@ -154,80 +180,102 @@ def pool(path: Path, mode: str, source: Value) -> Value:
 
 
 def repeated(vector: Value, count: int) -> Value:
-    """Repeats a vector over time, at the node that produced it; later layers run on the copies."""
-    nodes: dict[Node, Node] = {}
-    time = (count,) * len(vector.time)
-
-    def copies(value: Value) -> Value:
-        if (node := value.node) not in nodes:
-            if node.layer is None:
-                raise ValueError(f"the input {node.path[-1]!r} has no time axis, and is repeated")
-            if node.sources[0].is_vector:
-                nodes[node] = dataclasses.replace(node, sources=tuple(map(copies, node.sources)))
-            else:
-                nodes[node] = dataclasses.replace(node, layer=Repeat(node.layer, count))
-        return dataclasses.replace(value, node=nodes[node], is_vector=False, time=time)
-
-    return copies(vector)
+    """Repeats a vector over time, at the nodes that produced it; later layers run on the copies."""
+    label = _rebuilt(vector, lambda node: {"layer": Repeat(node.layer, count)}, False)
+    return replace(vector, label=label, is_vector=False, lengths=np.full_like(SIZES, count))
 
 
-def tie(path: Path, embedding: Node, source: Value, bias: np.ndarray) -> Value:
+def alongside(static: Value, other: Value) -> Value:
+    """Static features on the time axis of another value."""
+    label = static.label
+    if not static.has_steps_of(other):
+        label = _rebuilt(static, lambda _: {"sources": (other.label + other.part,)}, True)
+    return replace(static, label=label, is_vector=other.is_vector, lengths=other.lengths)
+
+
+def _rebuilt(vector: Value, changes: Callable[[Node], Any], reads_vectors: bool) -> str:
+    """Copies the nodes that compute a vector, with `changes` to those that read a sequence."""
+    network = vector.network
+
+    @functools.cache
+    def copy(label: str) -> str:
+        if label not in network.nodes:
+            name = network.details[label].path[-1]
+            raise ValueError(f"the input {name!r} has no time axis, and is repeated")
+        if not network.details[label].reads_vectors:
+            return network.copy(label, **changes(network.nodes[label]))
+        sources = tuple(copy(own) + part for own, part in network.inputs_of(label))
+        return network.copy(label, reads_vectors, sources=sources)
+
+    return copy(vector.label)
+
+
+def tie(embedding: Value, source: Value, bias: np.ndarray, frozen: Sequence[str]) -> Value:
     """The logits from multiplying `source` by the embedding's own table (tied weights)."""
-    assert embedding.layer is not None
-    body = assemble(source, start=embedding)
-    params = {"embedding": embedding.params, "body": body.params, "b": bias}
-    node = Node(
-        path, Tied(embedding.layer, body.model), params, embedding.sources, embedding.weights
-    )
-    return dataclasses.replace(source, node=node, width=len(bias), part=None)
+    network, label = source.network, embedding.label
+    body, node = assemble(source, start=label), network.nodes[label]
+    params = {"embedding": network.details[label].params, "body": body.params, "b": bias}
+    node = Node(Tied(node.layer, body.model), node.sources, shares=owner_of(label, node))
+    label = network.put(node, _Details(("tied",), params, frozen))
+    return replace(source, label=label, width=len(bias), part="")
 
 
-def assemble(outputs: PyTree, start: Node | None = None) -> Converted:
+def assemble(outputs: PyTree, start: str | None = None) -> Converted:
     """A `Stack` if the layers form a chain, otherwise a `Graph`. `start` replaces the input."""
     ends: list[Value] = jax.tree.leaves(outputs)
-    nodes, inputs = _needed(ends, start)
-    if start is not None and inputs != [start]:
-        raise ValueError(
-            f"the layers between {start.path[-1]!r} and its tied output layer read other inputs too"
-        )
-    names = {node: "input" if node is start else node.path[0] for node in inputs}
-    reads = collections.Counter(v.node for v in (*ends, *(s for n in nodes for s in n.sources)))
-    uses = collections.Counter(node.weights for node in nodes)
-    entries: dict[Node, Converted] = {}
-    folded_into: dict[Node, Node] = {}  # maps an activation to the layer that it was folded into
-    for node in nodes:
-        assert node.layer is not None
-        before = node.sources[0].node
-        is_alone = before in entries and reads[before] == uses[before.weights] == 1
-        if is_alone and (folded := _with_activation(entries[before].model, node.layer)):
-            entries[before], folded_into[node] = Converted(folded, before.params), before
-        else:
-            entries[node] = Converted(node.layer, node.params)
+    network, reads = ends[0].network, collections.Counter(end.label for end in ends)
+    nodes: dict[str, Node] = {}
+    for label, node in reversed(network.nodes.items()):
+        if label in reads and label != start:
+            nodes[label] = node
+            reads.update(own for own, _ in network.inputs_of(label))
+    nodes = dict(reversed(nodes.items()))
+    names = {label: network.details[label].path[0] for label in reads if label not in nodes}
+    if start is not None and list(names) != [start]:
+        name = network.details[start].path[-1]
+        raise ValueError(f"the layers between {name!r} and its tied output layer read other inputs")
+    names = names if start is None else {start: "input"}
 
-    is_chain = all(len(n.sources) == 1 and reads[n] == uses[n.weights] == 1 for n in nodes)
-    is_chain &= all(v.part is None for v in (*ends, *(n.sources[0] for n in nodes)))
+    uses = collections.Counter(itertools.starmap(owner_of, nodes.items()))
+    is_alone = {k: reads[k] == uses[owner_of(k, node)] == 1 for k, node in nodes.items()}
+    layers, folded_into, is_chain = dict[str, Layer](), {}, not ends[0].part
+    for label, node in nodes.items():
+        (before, part), *others = network.inputs_of(label)
+        is_chain &= is_alone[label] and not (part or others)
+        match layers.get(before), node.layer:
+            case (Dense() | Conv1D()) as bare, graph.Activation(activation) if (
+                is_alone[before] and bare.activation is None
+            ):
+                layers[before], folded_into[label] = replace(bare, activation=activation), before
+            case _:
+                layers[label] = node.layer
+    entries = {label: _entry(layer, network.details[label]) for label, layer in layers.items()}
     if is_chain and isinstance(outputs, Value) and list(names.values()) == ["input"]:
-        return _stack([(node.path, entry) for node, entry in entries.items()])
-    return _graph(entries, folded_into, names, outputs)
+        return _stack([(network.details[label].path, entry) for label, entry in entries.items()])
+
+    def source(label: str, part: str) -> str:
+        return names[folded_into.get(label, label)] + part
+
+    named, params, owners = dict[str, tuple[Any, ...]](), {}, dict[str, str]()
+    for label, (layer, own) in entries.items():
+        name = numbered(".".join(network.details[label].path), {"input", *names.values()})
+        owner = owners.setdefault(owner_of(label, nodes[label]), name) if own else name
+        if owner == name:
+            params[name] = own
+        elif not is_copy(Converted(named[owner][0], params[owner]), Converted(layer, own)):
+            raise ValueError(f"{owner!r} and {name!r} use the same weights in different ways")
+        sources = itertools.starmap(source, network.inputs_of(label))
+        named[name], names[label] = (layer if owner == name else owner, *sources), name
+    model = Graph(named, jax.tree.map(lambda value: source(value.label, value.part), outputs))
+    model.output_lengths(np.ones(1, int))  # raises if the outputs differ in length
+    return Converted(model, params)
 
 
-def _needed(ends: list[Value], start: Node | None) -> tuple[list[Node], list[Node]]:
-    """The layer nodes that `ends` depend on, in topological order, and the input nodes."""
-    found, waiting = set(), [value.node for value in ends]
-    while waiting:
-        if (node := waiting.pop()) not in found:
-            found.add(node)
-            waiting += [] if node is start else [source.node for source in node.sources]
-    in_order = sorted(found, key=lambda node: node.serial)
-    inputs = [node for node in in_order if node.layer is None or node is start]
-    return [node for node in in_order if node not in inputs], inputs
-
-
-def _with_activation(layer: Layer, after: Layer) -> Layer | None:
-    is_bare = isinstance(layer, Dense | Conv1D) and layer.activation is None
-    if is_bare and isinstance(after, graph.Activation):
-        return dataclasses.replace(layer, activation=after.activation)  # type: ignore[type-var]
-    return None
+def _entry(layer: Layer, details: _Details) -> Converted:
+    paths = param_paths(details.params)
+    if frozen := [path for path in paths if path in details.frozen]:
+        layer = Frozen(layer, None if frozen == paths else frozen)
+    return Converted(layer, details.params)
 
 
 def _stack(entries: list[tuple[Path, Converted]]) -> Converted:
@@ -237,28 +285,3 @@ def _stack(entries: list[tuple[Path, Converted]]) -> Converted:
         for entry in [_stack(inner)] if is_model else [entry for _, entry in inner]:
             layers[numbered(label, layers)] = entry
     return labelled(layers) if layers else Converted(graph.Identity(), {})
-
-
-def _graph(
-    entries: dict[Node, Converted],
-    folded_into: dict[Node, Node],
-    labels: dict[Node, str],
-    outputs: PyTree,
-) -> Converted:
-    def source(value: Value) -> str:
-        label = labels[folded_into.get(value.node, value.node)]
-        return label if value.part is None else f"{label}[{value.part}]"
-
-    nodes: dict[str, tuple[Any, ...]] = {}
-    params, owners = {}, dict[Hashable, str]()
-    for node, (layer, own) in entries.items():
-        label = labels[node] = numbered(".".join(node.path), {"input", *labels.values()})
-        owner = owners.setdefault(node.weights, label) if jax.tree.leaves(own) else label
-        if owner == label:
-            params[label] = own
-        elif nodes[owner][0] != layer:
-            raise ValueError(f"{owner!r} and {label!r} use the same weights in different ways")
-        nodes[label] = layer if owner == label else owner, *map(source, node.sources)
-    model = Graph(nodes, jax.tree.map(source, outputs))
-    model.output_lengths(np.ones(1, int))  # raises if the outputs differ in length
-    return Converted(model, params)

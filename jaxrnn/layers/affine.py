@@ -2,11 +2,8 @@
 
 import dataclasses
 
-import jax
-
 from jaxrnn._core.arithmetic import add_bias, per_feature
 from jaxrnn._core.arrays import Array, PyTree, at_least_float32, promoted_dtype
-from jaxrnn._core.checks import set_fields
 from jaxrnn._model import Context, Layer, Param
 from jaxrnn.layers._params import Params, ones, zeros
 
@@ -19,33 +16,20 @@ class Affine(Layer):
     float32 under `cast`, since the two terms nearly cancel for a feature with a large mean. An
     input in half precision still gives an output in half precision.
 
-    Args:
-        frozen: the names of the params that get no gradient, as for a fixed normalization.
-
     Examples:
         >>> params = {"scale": [0.5, 2.0], "offset": [-500.0, 0.0]}
         >>> rnn.apply(rnn.Affine(), params, [[1002.0, 3.0]])[1].tolist()
         [[1.0, 6.0]]
     """
 
-    frozen: tuple[str, ...] = ()
     mixes_steps = False
     float32_params = ("scale", "offset")
-
-    def __post_init__(self) -> None:
-        is_sequence = isinstance(self.frozen, tuple | list)
-        if not is_sequence or any(name not in self.float32_params for name in self.frozen):
-            raise ValueError(
-                f"frozen must be a tuple of 'scale' or 'offset', but is {self.frozen!r}"
-            )
-        set_fields(self, frozen=tuple(self.frozen))
 
     def declare_params(self, num_inputs: int) -> dict[str, Param]:
         return {"scale": Param((num_inputs,), ones), "offset": Param((num_inputs,), zeros)}
 
     def apply(self, params: Params, state: PyTree, xs: Array, ctx: Context) -> tuple[PyTree, Array]:
         wide, dtype = at_least_float32(promoted_dtype(xs, *params.values())), promoted_dtype(xs)
-        params = {k: jax.lax.stop_gradient(p) if k in self.frozen else p for k, p in params.items()}
         ys = xs.astype(wide)
         ys = add_bias(ys * per_feature(params["scale"], ys), params["offset"])
         return state, ys.astype(dtype) if dtype.itemsize < 4 else ys

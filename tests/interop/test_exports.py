@@ -158,7 +158,8 @@ BY_STEP = {
     ),
     "converted": rnn.Stack(
         [
-            rnn.Affine(),
+            rnn.Frozen(rnn.Affine(), ["scale"]),
+            rnn.Frozen(rnn.GRU(2)),
             rnn.Dense(1, activation="relu"),  # its zeros are then masked
             graph.Function(jax.lax.stop_gradient),
             rnn.Masking(),

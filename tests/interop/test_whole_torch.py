@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 import warnings
 
 import jax
@@ -250,6 +251,15 @@ def test_a_maximum_that_hides_its_padding_converts():
     assert_matches(module, *from_torch(module, (XS, LENGTHS)), XS, LENGTHS)
 
 
+@pytest.mark.parametrize(("weight", "bias"), [(0, 0), (1, 1e4)])
+def test_weights_that_would_hide_the_padding_do_not(weight, bias):
+    module = Net(lambda m, xs, n: m.head(m.rnn(xs)[0][:, -1]), rnn=lstm(), head=nn.Linear(3, 1))
+    nn.init.constant_(module.head.weight, weight), nn.init.constant_(module.head.bias, bias)
+    with pytest.raises(ValueError, match="padding"):
+        from_torch(module, (XS, LENGTHS))
+    assert module.head.bias == bias
+
+
 def learned_start(m, xs):
     return m.rnn(xs, [0 * m.rnn.bias_ih_l0[:3].expand(1, len(xs), 3)] * 2)[0]
 
@@ -268,7 +278,8 @@ def learned_start(m, xs):
         (lambda m, xs: m.rnn(xs.mT)[0].mean(1), XS.mT, "layout", r"takes \[B, features, T\]"),
         (carrying, XS, "stateful", "keeps a state"),
         (lambda m, xs: Reversal.apply(m.rnn(xs)[0]) * 2, XS, "gradients", "Reversal"),
-        (lambda m, xs: m.rnn(xs)[0] @ m.rnn.weight_hh_l0.detach().T, XS, "gradients", "detached"),
+        (lambda m, xs: m.rnn(xs)[0] @ m.rnn.weight_hh_l0.detach().T, XS, "gradients", "share"),
+        (lambda m, xs: m.rnn(xs)[0] @ m.rnn.weight_hh_l0.T, XS, "gradients", "share"),
     ],
 )
 def test_a_difference_is_refused_until_it_is_accepted(forward, example, name, cause):
@@ -452,12 +463,68 @@ def test_padding_idx_and_detach_give_pytorchs_gradients(frozen, tmp_path):
     assert_close(back.layers[0].weight.grad.numpy(), module.embed.weight.grad.numpy(), 1e-5)
 
 
+def assert_trains_alike(module, xs):
+    """Compares the outputs after a step of gradient descent, here and in an export to PyTorch."""
+    model, params = from_torch(module.eval(), xs)
+    back = rnn.interop.to_torch(model, params)
+
+    def run(params):
+        return rnn.apply(model, params, xs.numpy(), time_major=False)[1]
+
+    gradient = jax.grad(lambda p: (run(p) ** 2).mean())(params)
+    params = jax.tree.map(lambda p, g: p - 0.1 * g, params, gradient)
+    for own, call in (module, lambda: module(xs)), (back, lambda: back(xs.T)[0].transpose(0, 1)):
+        for name, bias in own.named_parameters():  # two biases that both train move twice as fast
+            bias.requires_grad &= not ("bias_hh" in name and own is back)
+        call().square().mean().backward()
+        torch.optim.SGD(own.parameters(), 0.1).step()
+        assert_close(run(params), call().detach().numpy(), 1e-5)
+
+
+@pytest.mark.parametrize("frozen", ["embed", "weight_hh_l0_reverse|out.bias", "rnn|twice"])
+def test_frozen_shared_and_absent_weights_train_as_in_pytorch(frozen):
+    def forward(m, ids):
+        ys = m.norm(m.rnn(m.embed(ids))[0]) @ m.twice.weight
+        return F.linear(m.out(ys @ m.twice.weight), m.embed.weight)
+
+    parts = {"embed": nn.Embedding(V, N), "twice": nn.Linear(6, 6), "out": nn.Linear(6, N)}
+    module = Net(forward, rnn=lstm(bidirectional=True), norm=nn.LayerNorm(6, 0.1, False), **parts)
+    for name, weight in module.named_parameters():
+        weight.requires_grad = not re.search(f"{frozen}|bias_hh", name)
+    assert_trains_alike(module, IDS)
+
+
+def test_layers_that_share_a_matrix_keep_their_own_biases():
+    module = Net(lambda m, xs: m.b(m.a(xs)), a=nn.Linear(N, N), b=nn.Linear(N, N))
+    module.b.weight, module.b.bias.data = module.a.weight, module.a.bias.data + 3e-4
+    with pytest.raises(ValueError, match=r"share a\.weight.*accept=\['gradients'\]"):
+        from_torch(module, XS)
+    ys = rnn.apply(*from_torch(module, XS, accept="gradients"), XS.numpy(), time_major=False)[1]
+    assert_close(ys, module(XS).detach().numpy(), 1e-5)
+
+
 def test_a_forward_pass_for_inference_can_still_be_trained():
     with torch.inference_mode():
         module = Net(torch.inference_mode()(lambda m, xs: m.rnn(xs)[0].relu_()), rnn=lstm())
-    model, params = from_torch(module, XS)
-    found = jax.grad(lambda p: rnn.apply(model, p, XS.numpy(), time_major=False)[1].sum())(params)
-    assert found["rnn"]["w_x"].any()
+    for source in module, Net(lambda m, xs: m.rnn(xs)[0], rnn=lstm().requires_grad_(False)):
+        model, params = from_torch(source, XS)
+        found = jax.grad(lambda p: rnn.apply(model, p, XS.numpy(), time_major=False)[1].sum())  # noqa: B023
+        assert found(params)["rnn"]["w_x"].any()
+
+
+def test_a_division_by_a_norm_that_may_be_zero_converts_without_a_warning():
+    def forward(m, xs):
+        ys = m.conv(xs.mT).mT.relu()
+        return ys / ys.norm(dim=-1, keepdim=True)
+
+    module = Net(forward, conv=nn.Conv1d(N, 2, 2, padding="same"))
+    with warnings.catch_warnings(action="error"):
+        converted = from_torch(module, XS)
+    with warnings.catch_warnings(action="ignore"):
+        expected = module(XS).detach()
+    assert expected.isnan().any()
+    ys = rnn.apply(*converted, XS.numpy(), time_major=False)[1]
+    assert_close(ys, expected.nan_to_num().numpy(), 1e-5)
 
 
 def test_the_module_and_the_example_are_left_as_they_were():
@@ -564,6 +631,8 @@ def test_a_small_feature_is_not_lost_beside_a_large_one():
             lambda m, xs: m.rnn(xs)[0].softmax(1),
             "softmax works along an axis other than the feature axis",
         ),
+        (lambda m, xs: m.rnn(xs)[0][..., :1].softmax(1), "softmax works along an axis other than"),
+        (lambda m, xs: m.rnn(xs)[0].div(2, rounding_mode="floor"), "div rounds its result"),
         (lambda m, xs: m.rnn(xs.flip(1))[0], "lstm runs along an axis that is not time"),
         (lambda m, xs: m.rnn(xs)[0][:, 2], "gets a range of steps"),
         (lambda m, xs: m.rnn(xs)[1][1][0].relu(), "c_n of 'rnn' is used"),

@@ -62,11 +62,3 @@ def test_an_affine_rounds_only_its_output(dtype):
     ys = rnn.apply(rnn.Affine(), rnn.cast(rnn.Affine(), params, dtype), xs)[1]
     assert ys.dtype == dtype
     assert_close(ys, (np.asarray(xs, float) - 1013) / 6, float(jnp.finfo(dtype).eps))
-
-
-def test_a_frozen_param_of_an_affine_gets_no_gradient():
-    params, xs = {"scale": np.float32([2]), "offset": np.float32([1])}, np.float32([[3], [4]])
-    found = jax.grad(lambda p: rnn.apply(rnn.Affine(["offset"]), p, xs)[1].sum())(params)
-    assert (found["scale"].item(), found["offset"].item()) == (7, 0)
-    with pytest.raises(ValueError, match="frozen must be a tuple"):
-        rnn.Affine("scale")

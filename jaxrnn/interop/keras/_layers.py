@@ -86,7 +86,7 @@ class Reader:
             case "LSTMCell" | "GRUCell" | "SimpleRNNCell" | "StackedRNNCells":
                 return _network.add(path, *self._cell(entry), x)
             case "Embedding":
-                if x.node.layer is not None:
+                if x.layer is not None:
                     raise ValueError(f"{name_of(entry)} reads ids that a layer has computed")
                 shape = config["input_dim"], config["output_dim"]
                 table = self._take(entry, shape)
@@ -185,12 +185,12 @@ class Reader:
             raise ValueError(f"{name_of(entry)} has no weights, and an input of unknown width")
         gain = self._take(entry, (width,)) if config["scale"] else np.ones(width, "f")
         offset = self._take(entry, (width,)) if config["center"] else np.zeros(width, "f")
-        if kind == "LayerNormalization":
-            return self._add(
-                LayerNorm(epsilon=epsilon), {"scale": gain, "offset": offset}, x, width
-            )
-        statistics = gain, offset, self._take(entry, (width,)), self._take(entry, (width,))
-        return _network.batch_norm(self._path, x, statistics, epsilon, **self._shared)
+        norm = Converted(LayerNorm(epsilon=epsilon), {"scale": gain, "offset": offset})
+        if kind == "BatchNormalization":
+            statistics = gain, offset, self._take(entry, (width,)), self._take(entry, (width,))
+            norm = _network.batch_norm(statistics, epsilon)
+        frozen = ["scale"] * (not config["scale"]) + ["offset"] * (not config["center"])
+        return _network.add(self._path, *norm, x, width=width, frozen=frozen, **self._shared)
 
     def _recurrent(self, entry: Entry, x: Masked) -> tuple[Value, Value]:
         """The layer's output, and the sequence of its states `h`."""

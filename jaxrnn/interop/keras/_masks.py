@@ -35,8 +35,8 @@ class Masked(NamedTuple):
 
 def masking(path: Path, x: Value, padding: float) -> Masked:
     pair = _network.add(path, Masking(padding), {}, x)
-    zeroed = dataclasses.replace(pair, part=0) if padding else x
-    return Masked(zeroed, dataclasses.replace(pair, part=1, width=1))
+    zeroed = dataclasses.replace(pair, part="[0]") if padding else x
+    return Masked(zeroed, dataclasses.replace(pair, part="[1]", width=1))
 
 
 def mask_of(x: Masked, entry: Entry) -> Value | None:

@@ -4,13 +4,12 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from jaxrnn import graph
 from jaxrnn._core.arrays import PyTree
 from jaxrnn._core.labels import numbered
 from jaxrnn._model import Layer
 from jaxrnn.interop import _network
 from jaxrnn.interop._assemble import Converted, batch_first, on_device
-from jaxrnn.interop._network import Path, Value
+from jaxrnn.interop._network import Network, Path, Value
 from jaxrnn.interop._sources import accepting, differs, is_path, naming_file
 from jaxrnn.interop.keras._configs import MODELS, check_is_understood, name_of
 from jaxrnn.interop.keras._layers import Reader
@@ -69,9 +68,7 @@ class Tensor(NamedTuple):
 def _convert(source: Source) -> Converted:
     entry = source.entry
     ends = _endpoints(entry, "input_layers") if entry["class_name"] in MODELS[1:] else {}
-    inputs = (
-        _inputs(entry, ends) if len(ends) > 1 else [_network.model_input("input", _width(entry))]
-    )
+    inputs = _inputs(entry, ends) if len(ends) > 1 else [Network().input("input", _width(entry))]
     results = _call(source, [entry], list(map(Masked, inputs)))
     outputs = [result().value for result in results[: None if entry["class_name"] in MODELS else 1]]
     if any(output.is_reversed for output in outputs):
@@ -99,12 +96,12 @@ def _inputs(model: Entry, ends: dict[str, Tensor]) -> list[Value]:
         for call in layer["inbound_nodes"]
         for tensor in _arguments(call)[0]
     }
-    values, constants = {}, {}
+    network, values, constants = Network(), {}, {}
     for name, end in ends.items():
         if len(shape := _shape(layers[end.layer])) == 2 and end.layer not in looked_up:
             constants[name] = shape[1]
         else:
-            values[name] = _network.model_input(name, shape[-1] if len(shape) > 2 else None)
+            values[name] = network.input(name, shape[-1] if len(shape) > 2 else None)
     counts = {_shape(layers[ends[name].layer])[1] for name in values} - {None}
     if len(counts) > 1:
         raise ValueError(
@@ -114,10 +111,7 @@ def _inputs(model: Entry, ends: dict[str, Tensor]) -> list[Value]:
     for name, width in constants.items():
         if not values:
             raise ValueError(f"none of the inputs {list(ends)} has a time axis")
-        sequence = next(iter(values.values()))
-        values[name] = _network.last_of(
-            _network.add((name,), graph.Constant(name), {}, sequence, width=width)
-        )
+        values[name] = _network.constant((name,), name, next(iter(values.values())), width)
     return [values[name] for name in ends]
 
 
@@ -139,7 +133,7 @@ def _call(source: Source, entries: list[Entry], inputs: list[Masked]) -> list[Ca
 
     @functools.cache
     def results(name: str, number: int) -> list[Callable[[], Masked]]:
-        layer = layers[name]
+        check_is_understood(layer := layers[name], source)
         calls = layer["inbound_nodes"]
         if layer["class_name"] in MODELS:  # a nested model may also count the call that built it
             number -= _first_call(entry, name)

@@ -16,6 +16,8 @@ from jaxrnn.interop._assemble import (
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman
 
 KEY = re.compile(r"(.*?)((?:weight|bias)_(?:ih|hh|hr)(?:_l(\d+)(_reverse)?)?)", re.DOTALL)
+_SOURCES = {"w_x": "weight_ih", "w_h": "weight_hh", "w_p": "weight_hr"}
+_SOURCES |= {"b": "bias_ih bias_hh", "b_n": "bias_hh"}
 
 
 def read_cells(
@@ -54,6 +56,17 @@ def read_cells(
     if unused:
         raise ValueError(f"{prefix}{min(unused)} does not belong to any layer of that network")
     return stack_layers(layers, dropout)
+
+
+def frozen_params(frozen: list[str], is_bidirectional: bool) -> list[str]:
+    """The paths of the params that are made from only those tensors of one layer."""
+    ways = {"forward/": "", "backward/": "_reverse"} if is_bidirectional else {"": ""}
+    return [
+        prefix + ours
+        for prefix, suffix in ways.items()
+        for ours, theirs in _SOURCES.items()
+        if all(f"{name}_l0{suffix}" in frozen for name in theirs.split())
+    ]
 
 
 def _cell(

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import operator
 import types
+import warnings
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -32,7 +33,11 @@ def evaluating(module: Any) -> Iterator[None]:
     # With gradients on, tracing sees which parts the module itself runs under `no_grad`.
     is_inference = any(tensor.is_inference() for tensor, *_ in tensors)
     try:
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(is_inference):
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.inference_mode(is_inference),
+            warnings.catch_warnings(action="ignore"),  # they would be about our own trial inputs
+        ):
             torch.set_grad_enabled(not is_inference)  # restored with the inference mode
             module.eval()
             yield

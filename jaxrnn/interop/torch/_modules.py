@@ -35,6 +35,7 @@ from jaxrnn.interop.torch._migration import JOINS, model_of_steps
 from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman
 from jaxrnn.layers.stochastic import Dropout
+from jaxrnn.layers.wrapper import Frozen
 from jaxrnn.stack import Bidirectional
 
 _SAME_NAMES = "sigmoid", "elu", "selu", "celu", "gelu", "threshold"
@@ -74,6 +75,10 @@ _DETACH = graph.Function(jax.lax.stop_gradient)
 _NAMED_IN_JAX = jax.nn.softmax, jax.nn.log_softmax, jax.nn.mish, jax.numpy.exp
 
 
+class _Fixed(np.ndarray):
+    """Weights that get no gradient."""
+
+
 class _Leaf(NamedTuple):
     """A layer that is one module or operation in PyTorch."""
 
@@ -97,6 +102,9 @@ def _walk(
     name = ctx.name_of(layer)
     if type(layer) is graph.Identity:
         return x
+    if type(layer) is Frozen:
+        params = layer._map_frozen(lambda array: array.view(_Fixed), params)
+        return _walk(layer.layer, params, x, visit, ctx, reverse, has_parts)
     if _is_one_module(layer) and not reverse:
         both, inner = params and (params["forward"], params["backward"]), ctx.child("forward")
         return visit(
@@ -151,7 +159,7 @@ def build(model: Layer, params: PyTree, x: PyTree) -> nn.Module:
 
 def _dropout_between(chain: list[_Leaf], cells: list[_Leaf]) -> float | None:
     """The `dropout` argument, if one `nn.LSTM`, `nn.GRU` or `nn.RNN` can run the whole chain."""
-    is_shared = len({id(cell.params[0]["w_x"]) for cell in cells}) < len(cells)
+    is_shared = len({cell.params[0]["w_x"].ctypes.data for cell in cells}) < len(cells)
     kinds = {(cell.layer, len(cell.params), cell.reverse) for cell in cells}
     if len(kinds) != 1 or is_shared or cells[0].reverse:
         return None
@@ -190,7 +198,8 @@ def _recurrent(leaves: Sequence[_Leaf], dropout: float = 0.0) -> nn.Module:
         for way, params in zip(("", "_reverse"), leaf.params, strict=False):
             own = {"weight_ih": params["w_x"].T, "weight_hh": params["w_h"].T}
             if cell.bias:
-                own["bias_ih"], own["bias_hh"] = two_biases(params)
+                own["bias_ih"], b_h = two_biases(params)
+                own["bias_hh"] = b_h.view(type(params.get("b_n", params["b"])))
             if "w_p" in params:
                 own["weight_hr"] = params["w_p"].T
             tensors |= {f"{key}_l{number}{way}": array for key, array in own.items()}
@@ -203,6 +212,8 @@ def _with_weights(module: nn.Module, arrays: dict[str, np.ndarray]) -> nn.Module
     """Loads weights into a module made on the "meta" device, which skips random initialization."""
     tensors = {key: torch.tensor(np.ascontiguousarray(a)) for key, a in arrays.items()}
     module.load_state_dict(tensors, assign=True)
+    for key, parameter in module.named_parameters():
+        parameter.requires_grad_(not isinstance(arrays[key], _Fixed))
     return module
 
 
@@ -237,12 +248,17 @@ class Network(nn.Module):
     def __init__(self, model: Layer, leaves: list[_Leaf], x: PyTree):
         super().__init__()
         self.layers, self._modules_of, numbers = nn.ModuleList(), [], {}
+        tables: dict[int, Any] = {}
         for leaf in leaves:
             arrays = jax.tree.leaves(leaf.params)
-            key = leaf.layer, *map(id, arrays)  # equal for nodes that share weights
+            key = leaf.layer, *(x.ctypes.data for x in arrays)  # equal for shared weights
             if arrays and key not in numbers:
                 numbers[key] = len(self.layers)
                 self.layers.append(_module(leaf))
+                if isinstance(leaf.layer, Dense | Embedding):  # `Tied` uses one table in both
+                    table = leaf.params[0]["w" if isinstance(leaf.layer, Dense) else "table"]
+                    module = self.layers[-1]
+                    module.weight = tables.setdefault(table.ctypes.data, module.weight)
             self._modules_of.append((numbers.get(key), _activation(leaf)))
         self._model, self._ranks = model, jax.tree.map(lambda one: 2 + one.ndim, x)
         layers = by_layer(places := list(recurrent_cells(model)))

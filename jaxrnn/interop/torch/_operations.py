@@ -18,9 +18,11 @@ from jaxrnn._model import Layer
 from jaxrnn.activations import Activation, written_out
 from jaxrnn.interop import _network
 from jaxrnn.interop._assemble import float_weights, to_numpy
-from jaxrnn.interop._network import Node, Path, Value
-from jaxrnn.interop.torch._cells import read_cells
-from jaxrnn.interop.torch._provenance import ProvenanceTracker, Rows, Unsupported, is_static
+from jaxrnn.interop._network import Value
+from jaxrnn.interop.torch._cells import frozen_params, read_cells
+from jaxrnn.interop.torch._provenance import ProvenanceTracker, Rows, Unsupported
+from jaxrnn.interop.torch._weights import Weights, identity
+from jaxrnn.layers.affine import Affine
 from jaxrnn.layers.convolution import Conv1D
 from jaxrnn.layers.feedforward import Dense, Embedding, LayerNorm, RMSNorm
 from jaxrnn.layers.pooling import Pool, Pool1D
@@ -85,24 +87,19 @@ class Norm(Unsupported):
 
 
 class Operations:
-    def __init__(self, tracker: ProvenanceTracker, labels: dict[int, str]):
-        self._tracker, self._labels = tracker, labels
-        self._tables: dict[int, Node] = {}
-        self._counts: dict[Value, int] = {}  # the number of steps in each sum over time
+    def __init__(self, tracker: ProvenanceTracker, weights: Weights):
+        self._tracker, self.weights = tracker, weights
+        self._tables: dict[Any, Value] = {}
+        self._sums: dict[Value, tuple[Value, int]] = {}  # what each adds up, and how many steps
         self.states: dict[int, int] = {}  # the hidden size of each value that is an `h_n`
-        self.other_gradients: set[str] = set()  # why training would differ from PyTorch's
 
     def _add(
-        self, x: Rows, layer: Layer, params: Any, weight: Any, width: int | None = None
+        self, x: Rows, layer: Layer, params: Any, width: int | None = None, **tensors: Any
     ) -> Provenance:
-        options = self._named(weight, type(layer).__name__.lower())
-        return self._replaced(
-            x, _network.add(layer=layer, params=params, source=x.value, width=width, **options)
-        )
-
-    def _named(self, weight: Any, default: str) -> dict[str, Any]:
-        path: Path = (self._labels.get(id(weight), default),)
-        return {"path": path, "weights": None if weight is None else id(weight)}
+        """`tensors` has what each of the params is made from."""
+        path = (self.weights.label(tensors.values(), type(layer).__name__.lower()),)
+        options = self.weights.options(dict.fromkeys(params) | tensors)
+        return self._replaced(x, _network.add(path, layer, params, x.value, width=width, **options))
 
     def _replaced(self, x: Rows, value: Value) -> Provenance:
         return self._tracker.write(x._replace(value=value))
@@ -156,7 +153,7 @@ class Operations:
         if p and (train or training):
             raise Unsupported("is random even in eval mode: pass it training=self.training")
         layer = Dropout(p, variational=variational)
-        return self._add(self._tracker.read_any(input), layer, {}, None) if p else input
+        return self._add(self._tracker.read_any(input), layer, {}) if p else input
 
     dropout1d = functools.partialmethod(dropout, variational=True)
 
@@ -164,31 +161,33 @@ class Operations:
         self, input: Provenance, weight: Any, padding_idx: int | None = None, **options: Any
     ) -> Provenance:
         x, table = self._tracker.read(input, None), _array(weight)
-        if x.value.width or not isinstance(x.value.node.layer, graph.Constant | None):
+        if x.value.width or not isinstance(x.value.layer, graph.Constant | None):
             raise Unsupported("looks up ids that are not an input")
         if options.get("scale_grad_by_freq"):
-            self.other_gradients.add("an embedding has scale_grad_by_freq")
+            self.weights.other_gradients.add("an embedding has scale_grad_by_freq")
         padding_id = None if padding_idx is None else padding_idx % len(table)
         layer = Embedding(*table.shape, padding_id=padding_id)
-        provenance = self._add(x._replace(axis=-1), layer, {"table": table}, weight, layer.size)
-        self._tables[id(weight)] = self._tracker.values[-1].node
+        provenance = self._add(
+            x._replace(axis=-1), layer, {"table": table}, layer.size, table=weight
+        )
+        self._tables[identity(weight)] = self._tracker.values[-1]
         return provenance
 
     def linear(self, input: Provenance, weight: Any, bias: Any = None) -> Provenance:
         x, w = self._tracker.read(input, -1), _array(weight).T
-        if embedding := self._tables.get(id(weight)):
+        if embedding := self._tables.get(identity(weight)):
             b = np.zeros_like(w[0]) if bias is None else _array(bias)
-            return self._replaced(x, _network.tie(("tied",), embedding, x.value, b))
+            tensors = {"embedding/table": weight, "b": bias}
+            frozen = [name for name, own in tensors.items() if self.weights.is_frozen(own)]
+            return self._replaced(x, _network.tie(embedding, x.value, b, frozen))
         params = {"w": w} | ({} if bias is None else {"b": _array(bias)})
-        return self._add(x, Dense(w.shape[1], bias=bias is not None), params, weight, w.shape[1])
+        layer = Dense(w.shape[1], bias=bias is not None)
+        return self._add(x, layer, params, layer.size, w=weight, b=bias)
 
     def matmul(self, input: Provenance, other: Any) -> Provenance:
         if isinstance(other, Provenance) or not isinstance(input, Provenance) or other.ndim != 2:
             raise Unsupported("multiplies by something other than a matrix of weights")
-        base = other._base
-        is_transposed = base is not None and base.shape == other.T.shape and other.T.is_contiguous()
-        is_transposed = is_transposed and base.is_contiguous()
-        return self.linear(input, base if is_transposed else other.T)
+        return self.linear(input, other.T)
 
     def layer_norm(
         self,
@@ -200,14 +199,14 @@ class Operations:
     ) -> Provenance:
         x, scale = self._normalized(input, normalized_shape, weight)
         params = {"scale": scale, "offset": 0 * scale if bias is None else _array(bias)}
-        return self._add(x, LayerNorm(epsilon=eps), params, weight)
+        return self._add(x, LayerNorm(epsilon=eps), params, scale=weight, offset=bias)
 
     def rms_norm(
         self, input: Provenance, normalized_shape: Any, weight: Any = None, eps: float | None = None
     ) -> Provenance:
         x, scale = self._normalized(input, normalized_shape, weight)
         layer = RMSNorm(epsilon=float(np.finfo(scale.dtype).eps) if eps is None else eps)
-        return self._add(x, layer, {"scale": scale}, weight)
+        return self._add(x, layer, {"scale": scale}, scale=weight)
 
     def normalize(
         self, input: Provenance, p: float = 2, dim: int = 1, eps: float = 1e-12, out: Any = None
@@ -218,7 +217,7 @@ class Operations:
         if eps > 1e-8:
             raise Unsupported(f"has an eps of {eps}, which shows in the results for small vectors")
         params = {"scale": np.full(size, size**-0.5, "f")}
-        return self._add(x, RMSNorm(epsilon=eps**2 / size), params, None)
+        return self._add(x, RMSNorm(epsilon=eps**2 / size), params)
 
     def norm(
         self, input: Provenance, p: Any = 2, dim: Any = None, keepdim: bool = False, **_: Any
@@ -243,10 +242,9 @@ class Operations:
         gain, offset = (
             default if t is None else _array(t) for t, default in ((weight, 1), (bias, 0))
         )
-        options = self._named(running_mean, "batch_norm")
-        statistics = gain, offset, mean, _array(running_var)
-        return self._replaced(
-            x, _network.batch_norm(source=x.value, statistics=statistics, epsilon=eps, **options)
+        norm = _network.batch_norm((gain, offset, mean, _array(running_var)), eps)
+        return self._add(
+            x, *norm, len(mean), mean=running_mean, var=running_var, scale=weight, offset=bias
         )
 
     def conv1d(
@@ -271,13 +269,11 @@ class Operations:
             bias=bias is not None,
         )
         params = {"w": w} | ({} if bias is None else {"b": _array(bias)})
-        value = _network.add_temporal(
-            layer=layer,
-            params=params,
-            source=value,
-            width=layer.size,
-            **self._named(weight, "conv1d"),
+        path, options = (
+            self.weights.label([weight], "conv1d"),
+            self.weights.options({"w": weight, "b": bias}),
         )
+        value = _network.add_temporal((path,), layer, params, value, width=layer.size, **options)
         return self._write_sequence(
             value, rows, int(layer.output_lengths(np.array(last + 1 - first)))
         ).transpose(1, 2, 0)
@@ -334,7 +330,7 @@ class Operations:
                 or (rows != rows[:1]).any()
             ):
                 raise Unsupported("reduces over something other than time")
-            self._counts[pooled := _network.pool((mode,), mode, x.value)] = count
+            self._sums[pooled := _network.pool((mode,), mode, x.value)] = x.value, count
             result = self._tracker.write(Rows(pooled, rows[0], x.axis and x.axis - 1))
         return np.expand_dims(result, dim) if keepdim else result
 
@@ -356,7 +352,7 @@ class Operations:
         terms = tuple(term.reshape((1,) * (rank - term.ndim) + term.shape) for term in terms)
         x = tracker.read_any(max(terms, key=np.size))
         parts = [
-            (value, np.broadcast_to(own, x.positions.shape) if is_static(value.node) else own)
+            (value, np.broadcast_to(own, x.positions.shape) if value.is_static else own)
             for value, own, _ in (tracker.read(term, x.axis) for term in terms)
         ]
         values, positions = tracker.aligned(parts)
@@ -385,15 +381,17 @@ class Operations:
             return self._merge("multiply", input, other)
         return self._affine(input, _constant(other), 0, scale_from=other)
 
-    def div(self, input: Any, other: Any) -> Provenance:
+    def div(self, input: Any, other: Any, rounding_mode: str | None = None) -> Provenance:
+        if rounding_mode:
+            raise Unsupported("rounds its result")
         if isinstance(other, Norm) and other.provenance is input:
             return self.normalize(input, dim=other.axis)
         if isinstance(other, Provenance | Norm):
             raise Unsupported("divides by something that depends on the input")
         x = self._tracker.read_any(input)
-        node = x.value.node
-        if node.layer == Pool("sum") and np.all(_constant(other) == self._counts.get(x.value)):
-            return self._replaced(x, _network.pool(("mean",), "mean", *node.sources))
+        terms, count = self._sums.get(x.value, (x.value, None))
+        if x.value.layer == Pool("sum") and np.all(_constant(other) == count):
+            return self._replaced(x, _network.pool(("mean",), "mean", terms))
         return self._affine(input, 1 / _constant(other), 0, scale_from=other)
 
     def _affine(
@@ -406,12 +404,12 @@ class Operations:
     ) -> Provenance:
         """`scale_from` and `offset_from` are the tensors that those numbers are computed from."""
         sources = {"scale": scale_from, "offset": offset_from}
-        frozen = tuple(name for name, source in sources.items() if not _is_learned(source))
-        if any(_is_learned(x) and x.numel() == 1 for x in sources.values()):
-            self.other_gradients.add("it learns a scalar, which becomes a constant")
+        learned = {name: x for name, x in sources.items() if _is_learned(x)}
+        if any(x.numel() == 1 for x in learned.values()):
+            self.weights.other_gradients.add("it learns a scalar, which becomes a constant")
         if np.broadcast(input, scale, offset).shape != input.shape:
             raise Unsupported("broadcasts the input against a constant")
-        if np.all(scale == 1) and np.all(offset == 0) and len(frozen) == 2:
+        if np.all(scale == 1) and np.all(offset == 0) and not learned:
             return input
         x, vectors = self._tracker.read_any(input), []
         for constant in scale, offset:
@@ -426,9 +424,11 @@ class Operations:
             return self._replaced(
                 x, _network.activate(("scale",), ("linear", float(scale), float(offset)), x.value)
             )
-        return self._replaced(
-            x, _network.affine(("scale",), vectors[0], vectors[1], x.value, frozen)
+        params = dict(zip(sources, vectors, strict=True))
+        options = self.weights.options(
+            dict.fromkeys(sources) | learned, np.array(vectors).tobytes()
         )
+        return self._replaced(x, _network.add(("scale",), Affine(), params, x.value, **options))
 
     def _recurrent(self, nonlinearity: str | None, input: Provenance, *arguments: Any) -> list[Any]:
         is_packed = isinstance(arguments[3], bool) and not isinstance(arguments[2], bool)
@@ -438,7 +438,7 @@ class Operations:
             if not is_given and (isinstance(start, Provenance | Unsupported) or start.any()):
                 raise Unsupported("starts from a state that is learned or computed")
             if _is_learned(start):
-                self.other_gradients.add("it learns an initial state, which is still zero")
+                self.weights.other_gradients.add("it learns an initial state, which is still zero")
         is_batch_first = not is_packed and arguments[7]
         steps = input.reshape(len(arguments[0]), -1, input.shape[-1]) if is_packed else input
         value, rows = self._read_sequence(
@@ -452,7 +452,7 @@ class Operations:
         keys = [
             f"{name}_l0{way}" for way in ("", "_reverse")[: 1 + is_bidirectional] for name in names
         ]
-        label, ends = self._labels.get(id(weights[0]), "rnn"), []
+        label, ends = self.weights.label(weights, "rnn"), []
         for number in range(depth):
             own = dict(zip(keys, weights[number * len(keys) :], strict=False))
             if number and rate:
@@ -462,8 +462,10 @@ class Operations:
                 (f"{label}.{number}" if depth > 1 else label,),
             )
             cells = read_cells(own, f"{label}.", nonlinearity, 0.0)
+            options = self.weights.options(own)
+            options["frozen"] = frozen_params(options["frozen"], is_bidirectional)
             value = _network.add_temporal(
-                path, *cells, value, width=size * (1 + is_bidirectional), weights=id(own[keys[0]])
+                path, *cells, value, width=size * (1 + is_bidirectional), **options
             )
             self.states[len(self._tracker.values)] = size
             ends += np.split(

@@ -5,18 +5,15 @@ an operation that only moves elements is run on the provenance too. So reshapes,
 and packing need no rules: the provenance shows which features of which steps a layer receives.
 """
 
-import dataclasses
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrnn import graph
 from jaxrnn.interop import _network
-from jaxrnn.interop._network import Node, Value
-from jaxrnn.interop.torch._sizes import SIZES
+from jaxrnn.interop._network import SIZES, Value
 from jaxrnn.layers.convolution import Conv1D
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman
 
@@ -78,20 +75,20 @@ class ProvenanceTracker:
             has_steps, has_rows = (np.ptp(x) > 0 for x in np.divmod(positions, self.num_rows))
             values, now = np.full((2, len(SIZES)), count), self._steps[owner]
             if has_steps:
-                values[0] += (_lengths(value.node) - now) * max(count // now, 1)
+                values[0] += (value.lengths - now) * max(count // now, 1)
             if has_rows:
                 values[1] = count * SIZES // self.num_rows
             yield count, values if has_steps or has_rows else None
 
     def aligned(self, parts: Sequence[tuple[Value, np.ndarray]]) -> tuple[list[Value], np.ndarray]:
         """Values at the same positions, to which static features are repeated over time."""
-        lead, positions = next((part for part in parts if not is_static(part[0].node)), parts[0])
+        lead, positions = next((part for part in parts if not part[0].is_static), parts[0])
         values = []
         for value, own in parts:
-            is_repeated = is_static(value.node) and not lead.is_vector
+            is_repeated = value.is_static and not lead.is_vector
             if not np.array_equal(own, positions % self.num_rows if is_repeated else positions):
                 raise Unsupported("combines different rows or steps")
-            values.append(_alongside(value, lead) if is_static(value.node) else value)
+            values.append(_network.alongside(value, lead) if value.is_static else value)
         return values, positions
 
     def read_any(self, provenance: np.ndarray) -> Rows:
@@ -118,6 +115,7 @@ class ProvenanceTracker:
             (owners != owners[:1]).any()
             or (features != features[:1]).any()
             or (rows != rows[:, :1]).any()
+            or (len(set(steps[0])) > 2 and np.ptp(owners[0]) == np.ptp(features[0]) == 0)
         ):
             raise Unsupported("works along an axis other than the feature axis, or mixes rows")
 
@@ -148,7 +146,7 @@ class ProvenanceTracker:
         value, num_steps = self.values[owner], self._steps[owner]
         first, last = int(positions.min()) // self.num_rows, int(positions.max()) // self.num_rows
         positions = positions - first * self.num_rows
-        present = np.unique(positions) if is_static(value.node) else np.sort(positions)
+        present = np.unique(positions) if value.is_static else np.sort(positions)
         if not np.array_equal(present, np.arange((last + 1 - first) * self.num_rows)):
             raise Unsupported("gets only some of the rows or steps, or gets some twice")
         if value.is_vector or (first == 0 and 0 < last == num_steps - 1):
@@ -160,54 +158,29 @@ class ProvenanceTracker:
         if (key := (owner, kind, start, width)) not in self._segments:
             if kind == "last" and _ends_at_the_last_step(value):
                 value, kind = _network.last_of(value), "all"
-            value = _network.slice_features(value, start, start + width) if value.width else value
+            value = _network.slice_features(value, start, start + width)
             self._segments[key] = (
                 _network.pool((kind,), kind, value) if kind in ("first", "last") else value
             )
         return self._segments[key], positions
 
 
-def is_static(node: Node) -> bool:
-    """Whether it is computed from `constants` alone."""
-    if isinstance(node.layer, graph.Constant):
-        return True
-    return bool(node.sources) and all(s.is_vector and is_static(s.node) for s in node.sources)
-
-
-def _alongside(static: Value, other: Value) -> Value:
-    """Static features on the time axis of another value."""
-    node = static.node
-    if static.time != other.time:
-        is_root = isinstance(node.layer, graph.Constant)
-        sources = [other] if is_root else [_alongside(source, other) for source in node.sources]
-        node = dataclasses.replace(node, sources=tuple(sources))
-    return dataclasses.replace(static, node=node, is_vector=other.is_vector, time=other.time)
-
-
-def _lengths(node: Node) -> np.ndarray:
-    """Its number of steps for an input of each of `SIZES`."""
-    layers: list[Any] = []
-    while node.layer is not None:
-        layers, node = [node.layer, *layers], node.sources[0].node
-    return functools.reduce(lambda lengths, layer: layer.output_lengths(lengths), layers, SIZES)
-
-
 def _ends_at_the_last_step(value: Value) -> bool:
     """Whether `last_output` reads its last step: true of a forward cell, and plain layers after."""
-    while (layer := value.node.layer) is not None and not isinstance(layer, LSTM | GRU | Elman):
-        if len(value.node.sources) > 1 or layer.children() or value.part is not None:
+    network, label, part = value.network, value.label, value.part
+    while (node := network.nodes.get(label)) and not isinstance(node.layer, LSTM | GRU | Elman):
+        if len(inputs := network.inputs_of(label)) > 1 or node.layer.children() or part:
             return False
-        value = value.node.sources[0]
-    return layer is not None
+        label, part = inputs[0]
+    return node is not None
 
 
 def _trimmed(value: Value, before: int, after: int) -> Value:
     """Turns trimming the ends of a convolution's output into a convolution with less padding."""
-    layer, node = value.node.layer, value.node
+    layer = value.layer
     if isinstance(layer, Conv1D) and layer.stride == 1 and isinstance(layer.padding, tuple):
         padding = layer.padding[0] - before, layer.padding[1] - after
         if min(padding) >= 0:
-            layer = dataclasses.replace(layer, padding=padding)
-            options = {"width": value.width, "weights": node.weights}
-            return _network.add(node.path, layer, node.params, *node.sources, **options)  # type: ignore[arg-type]
+            label = value.network.copy(value.label, layer=replace(layer, padding=padding))
+            return replace(value, label=label, lengths=(value.lengths - before - after).clip(0))
     raise Unsupported("gets a range of steps; only all steps, the first or the last are supported")

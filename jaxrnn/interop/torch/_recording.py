@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from jaxrnn._core.extras import require
+from jaxrnn.interop._network import MAX_SIZE
 from jaxrnn.interop.torch._example import is_tensor
 from jaxrnn.interop.torch._operations import ACTIVATIONS, Norm, Operations, State
 from jaxrnn.interop.torch._provenance import ProvenanceTracker, Unsupported
-from jaxrnn.interop.torch._sizes import MAX_SIZE, Size, sized
+from jaxrnn.interop.torch._sizes import Size, sized
+from jaxrnn.interop.torch._weights import Weights
 
 _DATA_MOVEMENT = (
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"),
@@ -68,10 +70,9 @@ _PATCHING = threading.RLock()
 
 class Recording:
     def __init__(self, module: Any, shape: tuple[int, ...] = (1, 1)):
-        torch, tensors = require("torch"), [*module.named_parameters(), *module.named_buffers()]
-        labels = {id(tensor): name.rpartition(".")[0] or name for name, tensor in tensors}
+        torch = require("torch")
         self.tracker = ProvenanceTracker(*shape)
-        self.operations = Operations(self.tracker, labels)
+        self.operations = Operations(self.tracker, Weights(module))
         self.called: list[str] = []  # the names of the operations on the data
         self.converted: list[str] = []  # and of those that became layers
         self.boundaries: set[tuple[int, int]] = set()  # as in `Size`
@@ -82,7 +83,6 @@ class Recording:
         self.floats = {torch.float32, torch.float64, *(p.dtype for p in module.parameters())}
         self.has_large_number = False  # such as the -1e9 that hides padding from a maximum
         self._starts: dict[Any, int] = {}  # the first id of the latest state from each argument
-        self._trained = {_memory(p) for p in module.parameters() if p.requires_grad}
         self._known: dict[int, tuple[Any, int, bool]] = {}  # provenance, writes so far, grad mode
         self._writes: dict[int, int] = {}  # the number of writes to each storage that holds data
         self._written: list[int] | None = None  # the storages that the running call wrote to
@@ -110,7 +110,9 @@ class Recording:
             )
         if is_differentiated and not had_grad and isinstance(provenance, np.ndarray):
             if isinstance(tensor.grad_fn, require("torch").autograd.function.BackwardCFunction):
-                self.operations.other_gradients.add(f"it uses {type(tensor.grad_fn).__name__}")
+                self.operations.weights.other_gradients.add(
+                    f"it uses {type(tensor.grad_fn).__name__}"
+                )
             else:
                 return self.operations.detach(provenance)
         return provenance
@@ -192,10 +194,6 @@ class Recording:
             self.faults.append(f"it calls {name} on its data, so its control flow may depend on it")
         if name == "split":
             self._note_numbers((args, kwargs))
-        if is_differentiated and any(
-            _memory(x) in self._trained and not x.requires_grad for x in given
-        ):
-            self.operations.other_gradients.add(f"{name} gets a weight that is detached")
         is_supported = name in (*_CASTS, *_DATA_MOVEMENT, *ACTIVATIONS) or hasattr(Operations, name)
         try:
             if tensors and is_supported and not self._keeps_values(dtypes, tensors[0].dtype):

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-MAX_SIZE = 2**15
-# Every size up to the largest that can be traced, and one that stands for all the others.
-SIZES = np.append(np.arange(1, MAX_SIZE + 1), 2**31)
+from jaxrnn.interop._network import SIZES
+
 LARGEST = 0  # in place of a boundary that is unknown: the largest size that fits in memory
 _LIBRARIES = "torch", "numpy", "jax", "jaxrnn"
 

@@ -15,13 +15,14 @@ from jaxrnn._core.checks import describe
 from jaxrnn._model import functions
 from jaxrnn.interop import _network
 from jaxrnn.interop._assemble import Converted, batch_first, widened
+from jaxrnn.interop._network import MAX_SIZE, Network
 from jaxrnn.interop._sources import differs, is_copy
 from jaxrnn.interop.torch._example import Example, is_tensor, read_example
 from jaxrnn.interop.torch._isolation import evaluating
 from jaxrnn.interop.torch._operations import State
 from jaxrnn.interop.torch._provenance import ProvenanceTracker, Rows, Unsupported
 from jaxrnn.interop.torch._recording import RECURRENT, Recording, leaves
-from jaxrnn.interop.torch._sizes import LARGEST, MAX_SIZE
+from jaxrnn.interop.torch._sizes import LARGEST
 from jaxrnn.layers.pooling import Pool
 
 _LONG_PROBE_ELEMENTS, _LARGEST_PROBE_ELEMENTS = 2**22, 2**25
@@ -102,19 +103,18 @@ def _run(module: Any, example: Example, recording: Recording) -> PyTree:
 
 
 def _record_inputs(example: Example, recording: Recording) -> None:
-    tracker, (num_steps, num_rows) = recording.tracker, example.shape
+    network, tracker, (num_steps, num_rows) = Network(), recording.tracker, example.shape
     for key, source in example.sources().items():
         x = example.arguments[key]
         if x.ndim == 3 and not x.is_floating_point():
             raise Unsupported("an input of ids must have a time and a batch axis, and no other")
         width = x.numel() // (num_steps * num_rows) if x.is_floating_point() else None
-        value = _network.model_input(source, width)
+        value = network.input(source, width)
         ids = tracker.write(Rows(value, tracker.in_order(num_steps), -1 if x.ndim == 3 else None))
         recording.record(x, np.moveaxis(ids, (0, 1), example.axes))
     for key, x in example.having("constant").items():
         name, width = example.name_of(key), x[0].numel() if x.is_floating_point() else None
-        value = _network.add((f"{name}_repeated",), graph.Constant(name), {}, tracker.values[0])
-        value = dataclasses.replace(value, width=width, is_vector=True)
+        value = _network.constant((f"{name}_repeated",), name, tracker.values[0], width)
         recording.record(x, tracker.write(Rows(value, np.arange(num_rows), x.ndim - 1 or None)))
 
 
@@ -240,7 +240,7 @@ def _is_same(one: Trace, other: Trace) -> bool:
 
 def _note_differences(module: Any, trace: Trace, other: Trace) -> None:
     example, name = other.example, type(module).__name__
-    for cause in sorted(trace.recording.operations.other_gradients):
+    for cause in sorted(trace.recording.operations.weights.other_gradients):
         differs("gradients", f"training gives other gradients than in {name}, since {cause}")
     if _keeps_state(module, trace):
         advice = "pass the state that apply returns to the next call"
@@ -274,12 +274,27 @@ def _keeps_state(module: Any, trace: Trace) -> bool:
 
 
 def _reads_padding(module: Any, trace: Trace) -> bool:
-    """Whether rows of any length, with noise after their ends, give other results than ours."""
-    num_steps = trace.example.shape[0]
-    trace = _retraced(module, trace, (num_steps, 8)) or trace
-    num_rows = trace.example.shape[1]
+    """Whether rows of any length, with noise after their ends, give other results than ours.
+
+    It uses random weights, since the module's own could hide padding: behind a large bias, a unit
+    that is shut, or a head that is still zero.
+    """
+    example, rng = trace.example, np.random.default_rng(0)
+    for shape in (example.shape[0], 8), example.shape:
+        with contextlib.suppress(Unsupported), evaluating(module):
+            for weight in module.parameters():
+                values = rng.uniform(-1, 1, weight.shape) / math.sqrt(math.prod(weight.shape[1:]))
+                weight.data = weight.new_tensor(values)
+            with evaluating(module):
+                random = _trace(module, example.resized(shape))
+            return _differs_when_padded(module, random)
+    return _differs_when_padded(module, trace)  # as for a learned initial state, which must be zero
+
+
+def _differs_when_padded(module: Any, trace: Trace) -> bool:
+    num_steps, num_rows = trace.example.shape
     # Whether padding wins a maximum depends on the values, unless it is filled with a large number.
-    layers = [value.node.layer for value in trace.recording.tracker.values]
+    layers = [value.layer for value in trace.recording.tracker.values]
     if Pool("max") in layers and not trace.recording.has_large_number:
         return True
     # The module may not take unsorted rows, or short ones.
@@ -331,5 +346,8 @@ def _agrees(trace: Trace, results: list[np.ndarray], lengths: Any = None) -> boo
 
 def _is_close(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> bool:
     """Each feature has its own scale, so that a large one cannot hide an error in another."""
+    if ours.shape != theirs.shape:
+        return False
+    ours, theirs = (np.where(np.isfinite(theirs), x, 0) for x in (ours, theirs))  # as from 0 / 0
     scale = abs(theirs).max(axis=0, initial=min(abs(theirs).max(initial=0), 1))
-    return ours.shape == theirs.shape and np.allclose(ours, theirs, tolerance, tolerance * scale)
+    return np.allclose(ours, theirs, tolerance, tolerance * scale)
