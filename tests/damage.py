@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 
-from saved_models import CUSTOM, FOLDER
+from saved_models import BUNDLE_FOLDER, CUSTOM, FOLDER
 from support import assert_same_bits
 
 import jaxrnn as rnn
@@ -84,10 +84,13 @@ def pick(rng, *choices):
     return rng.choice(choices)
 
 
+def load(path):
+    return *rnn.load(path, custom=CUSTOM), rnn.load_metadata(path)
+
+
 def main(count, folder):
-    originals = {
-        path: rnn.load(path, custom=CUSTOM) for path in sorted(FOLDER.glob("*.safetensors"))
-    }
+    paths = sorted([*FOLDER.glob("*.safetensors"), *BUNDLE_FOLDER.glob("*.safetensors")])
+    originals = {path: load(path) for path in paths}
     if sys.platform == "linux":
         used = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + BYTES, used + BYTES))
@@ -99,7 +102,7 @@ def main(count, folder):
         signal.alarm(SECONDS)  # which kills the process
         start = time.perf_counter()
         try:
-            model, params = rnn.load(path, custom=CUSTOM)
+            model, params, metadata = load(path)
         except ValueError as error:
             assert path.name in str(error), number
             outcomes[damage.__name__, "refused"] += 1
@@ -109,7 +112,7 @@ def main(count, folder):
         else:
             outcomes[damage.__name__, "loaded"] += 1
             if damage is damage_bytes:  # then the damage must have been harmless
-                assert model == originals[source][0], number
+                assert (model, metadata) == originals[source][::2], number
                 assert_same_bits(params, originals[source][1])
         slowest = max(slowest, time.perf_counter() - start)
     signal.alarm(0)

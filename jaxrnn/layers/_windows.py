@@ -28,7 +28,7 @@ def slide(
     if mask is not None:
         (xs, reset), _ = real_steps_first((xs, reset), mask)
     padded = pad_time(jnp.concatenate([past, xs]), 0, after)
-    taps = [padded[before + offset :][:num_steps] for offset in offsets]
+    taps = [lax.slice_in_dim(padded, before + i, before + i + num_steps) for i in offsets]
     if (is_real := mask) is None:
         if reset is None:
             return padded[num_steps:][:before], mix(taps)
