@@ -1,8 +1,10 @@
 """Symbolic sizes, and their values in a call."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -12,6 +14,8 @@ from jaxrnn._core.arrays import Shape
 STEPS, ROWS = "num_steps", "num_rows"
 Values: TypeAlias = dict[str, int]  # of those two
 is_symbolic = jax.export.is_symbolic_dim
+# Their special cases, such as broadcasting, give what their general ones do.
+_LIBRARIES = {"jaxrnn", "jax", "numpy", "optax", "chex", "flax", "equinox", "haiku", "einops"}
 _FUNCTIONS = {"floordiv": operator.floordiv, "mod": operator.mod, "max": max, "min": min}
 
 
@@ -32,6 +36,39 @@ class Space(NamedTuple):
     def holds(self, shape: Shape) -> bool:
         sizes = symbols_of(shape)
         return len(set(sizes)) == len(sizes) and set(sizes) <= set(self)
+
+
+@contextlib.contextmanager
+def refusing_comparisons(layer: object) -> Iterator[None]:
+    """Raises if a user's layer tests a symbolic size as in `T == 1`.
+
+    JAX answers False without a word, and the special case would be lost. It has no hook for this,
+    so the calls are watched as a debugger watches them.
+    """
+    debugger, numbers = sys.gettrace(), []
+
+    def watch(frame: Any, event: Any, argument: Any) -> Any:
+        if (code := frame.f_code).co_name in ("__eq__", "__ne__") and code.co_argcount == 2:
+            size, other = map(frame.f_locals.get, code.co_varnames[:2])
+            caller = frame.f_back.f_globals.get("__name__", "").partition(".")[0]
+            is_special_case = is_symbolic(size) and type(other) is int and other > 0
+            if is_special_case and caller not in _LIBRARIES:
+                numbers.append(f"{size} == {other}")
+        return debugger and debugger(frame, event, argument)
+
+    if type(layer).__module__.startswith("jaxrnn."):
+        yield
+        return
+    sys.settrace(watch)
+    try:
+        yield
+    finally:
+        sys.settrace(debugger)
+    if numbers:
+        raise ValueError(
+            f"it tests {numbers[0]}. If its general case is right there too, first test "
+            "jax.export.is_symbolic_dim"
+        )
 
 
 def symbols_of(shape: Sequence[Any]) -> list[Any]:

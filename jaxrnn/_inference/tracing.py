@@ -23,7 +23,7 @@ from jaxrnn._inference.graph import (
     typed,
 )
 from jaxrnn._inference.rewriting import OPTIONS
-from jaxrnn._inference.sizes import ROWS, STEPS, symbols_of
+from jaxrnn._inference.sizes import ROWS, STEPS, refusing_comparisons, symbols_of
 from jaxrnn._loop import complex_steps
 from jaxrnn._loop.program import Var
 from jaxrnn._model import Layer, running
@@ -82,6 +82,8 @@ class Tracer:
 
         def one_row(path: Any, var: Var) -> np.ndarray:
             shape, name = var.type.shape, name_at("state", path)
+            if symbols_of(shape[1:]):
+                raise MODEL.error(f"the size of its initial {name} is not known from its params")
             if var not in traced.graph.constants or not symbols_of(shape) == list(shape[:1]) != []:
                 raise MODEL.error(f"its initial {name} does not have the same value for each row")
             return np.array(traced.graph.constants[var][0])
@@ -200,7 +202,7 @@ class _Namer:
         num_requirements, scope = len(requirements), f"{LAYER_SCOPE}{len(self.origins)}"
         self.origins.append(origin)
         try:
-            with jax.named_scope(scope):
+            with jax.named_scope(scope), refusing_comparisons(layer):
                 result = self._apply(layer, params, state, xs, ctx)
         except Refusal:
             raise

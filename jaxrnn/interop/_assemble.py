@@ -23,6 +23,8 @@ class Converted(NamedTuple):
 
 def to_numpy(value: Any, name: str) -> np.ndarray:
     if hasattr(value, "detach"):  # a PyTorch tensor, which may be on a GPU or have a gradient
+        if value.is_meta:
+            raise ValueError(f"{name} is on the meta device, and so has no values")
         value = value.detach().cpu()
         if str(value.dtype) == "torch.bfloat16":  # which `.numpy()` does not support
             return value.float().numpy().astype(jnp.bfloat16)
@@ -45,7 +47,7 @@ def tensor(value: Any, shape: Shape, name: str) -> np.ndarray:
 
 def float_weights(value: Any, shape: Shape, name: str) -> np.ndarray:
     """Like `tensor`, but rejects integers, which in a framework's weights mean quantization."""
-    if not jnp.issubdtype((array := to_numpy(value, name)).dtype, jnp.floating):
+    if not jnp.issubdtype((array := to_numpy(value, name)).dtype, jnp.inexact):
         raise ValueError(f"{name} has dtype {array.dtype}: quantized weights cannot be converted")
     return tensor(array, shape, name)
 

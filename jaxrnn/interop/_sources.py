@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import os
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -76,7 +77,9 @@ def accepting(accept: str | Iterable[str], known: Collection[str]) -> Iterator[N
         raise ValueError(f"accept may hold only {sorted(known)}, but holds {unknown[0]!r}")
     token = _DIFFERENCES.set(found := dict[str, str]())
     try:
-        yield
+        # The source's library may warn of our trial inputs, or of a file that it then reads.
+        with warnings.catch_warnings(action="ignore"):
+            yield
     finally:
         _DIFFERENCES.reset(token)
     if refused := [message for message, name in found.items() if name not in names]:

@@ -235,6 +235,14 @@ def printing(w, h, x):
         (Stepped(lambda w, h, x: h.at[0].set(0) + x), "Stepped 'mine': .* mixes the rows"),
         (Stepped(printing), "Stepped 'mine': it has a side effect"),
         (Whole(looping_in_python), "Whole 'mine': it fails when it is traced for any number"),
+        (
+            Whole(lambda xs, _: xs if xs.shape[0] != 1 else -xs),
+            "Whole 'mine': .* tests num_steps == 1",
+        ),
+        (
+            Stepped(lambda w, h, x: x if x.shape[:1] == (2,) else -x),
+            "Stepped 'mine': .* num_rows == 2",
+        ),
         (Whole(lambda xs, _: jnp.fft.fft(xs, axis=0).real), "Whole 'mine': it uses fft"),
     ],
 )

@@ -354,7 +354,34 @@ def test_a_large_zero_state_is_within_the_limit_on_memory():
 
 def started(*before):
     arrays = {"zero": [0], "one": [1], "last": [-1], "far": [-(2**62)], "two": [2]}
+    arrays |= {"swap": [1, 0], "zeros": np.zeros((1, B, H), "f")}
     return one_node(before=before, inputs=["x", "s"], more=["", "h"], arrays=arrays)
+
+
+def branches(*names):
+    return {
+        f"{way}_branch": onnx.helper.make_graph(
+            [make_node("Identity", [name], [way])], way, [], [onnx.ValueInfoProto(name=way)]
+        )
+        for way, name in zip(("then", "else"), names, strict=True)
+    }
+
+
+def test_a_state_may_be_split_among_layers_only_in_order():
+    def two(first, second):
+        nodes = [
+            make_node("Split", ["s"], ["a", "b"]),
+            make_node("RNN", ["x", "W", "R", "", "", first], ["low"], hidden_size=H),
+            make_node("Squeeze", ["low", "one"], ["between"]),
+            make_node("RNN", ["between", "R", "R", "", "", second], ["y"], hidden_size=H),
+        ]
+        return model_of(
+            nodes, ["x", "s"], ["y"], {"W": normal(1, H, N), "R": normal(1, H, H), "one": [1]}
+        )
+
+    assert len(from_onnx(two("a", "b"))[1]) == 2
+    with pytest.raises(ValueError, match=r"reorders the layers.*accept=\['initial_state'\]"):
+        from_onnx(two("b", "a"))
 
 
 DIFFERENT = [
@@ -367,6 +394,18 @@ DIFFERENT = [
     ("initial_state", started(make_node("Tanh", ["s"], ["h"]))),
     ("initial_state", started(make_node("Slice", ["x", "zero", "one", "zero"], ["h"]))),
     ("initial_state", started(make_node("Slice", ["s", "last", "far", "two", "last"], ["h"]))),
+    ("initial_state", started(make_node("Slice", ["s", "last", "far", "zero", "last"], ["h"]))),
+    ("initial_state", started(make_node("Gather", ["s", "swap"], ["h"]))),
+    ("initial_state", started(make_node("Gather", ["swap", "s"], ["h"]))),
+    ("initial_state", started(make_node("Transpose", ["s"], ["h"], perm=[0, 2, 1]))),
+    ("initial_state", started(make_node("Concat", ["s", "zeros"], ["h"], axis=0))),
+    (
+        "initial_state",
+        started(
+            make_node("Split", ["s"], ["a", "b"]), make_node("Concat", ["b", "a"], ["h"], axis=0)
+        ),
+    ),
+    ("initial_state", started(make_node("If", ["s"], ["h"], **branches("s", "zeros")))),
     (
         "initial_state",
         started(

@@ -212,6 +212,12 @@ def with_hook():
         (lambda: nn.GRU(N, H).state_dict(), {"nonlinearity": "relu"}, "only for a plain RNN"),
         (lambda: Doubled(N, H), {}, "Doubled has a custom forward"),
         (with_hook, {}, "GRU has hooks"),
+        (
+            lambda: type("Own", (nn.GRU,), {"__call__": print})(N, H),
+            {},
+            "Own has hooks or a patched",
+        ),
+        (lambda: nn.GRU(N, H, device="meta"), {}, "on the meta device"),
         (lambda: changed(nn.GRU(N, H, 2), bias_hh_l1=None), {}, "rnn.bias_hh_l1 is missing"),
         (
             lambda: changed(nn.GRU(N, H), weight_ih_l0=torch.ones(9, N)),
@@ -276,6 +282,7 @@ def with_buffer(value):
             "a",
         ),
         (lambda: {"model": nn.GRU(N, H).state_dict(), "std": torch.ones(N)}, "'std'", "model"),
+        (lambda: {"model": nn.GRU(N, H).state_dict(), "x_std": np.ones(N)}, "'x_std'", "model"),
     ],
 )
 def test_a_network_is_taken_out_of_a_larger_model_only_by_name(make, other, name):
@@ -296,6 +303,22 @@ def test_plain_containers_and_a_training_runs_records_need_no_name():
     }
     for source in module, {"model": module.state_dict(), **records}:
         assert from_torch(source)[0] == rnn.GRU(H)
+
+
+def test_a_module_converts_as_it_runs():
+    module = nn.RNN(N, H)
+    module.nonlinearity = "relu"  # which PyTorch ignores
+    assert from_torch(module)[0] == rnn.Elman(H)
+    hook = nn.modules.module.register_module_forward_pre_hook(lambda _, xs: 2 * xs[0])
+    with hook, pytest.raises(ValueError, match="has hooks"):
+        from_torch(module)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_checkpoint_that_torch_would_warn_of(tmp_path):
+    content = {"model": nn.GRU(N, H).state_dict(), "version": torch.__version__}
+    torch.save(content, tmp_path / "a.pt", pickle_protocol=3)
+    assert from_torch(tmp_path / "a.pt")[0] == rnn.GRU(H)
 
 
 def test_an_old_torch_reads_only_safetensors(tmp_path, monkeypatch):

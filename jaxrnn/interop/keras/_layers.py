@@ -106,6 +106,8 @@ class Reader:
                 return _network.add_temporal(
                     path, Pool1D(mode, size, stride=config["strides"][0]), {}, x
                 )
+            case "MaxPooling1D" | "AveragePooling1D":
+                raise ValueError(f"{name_of(entry)} converts only with padding='valid'")
             case "GlobalAveragePooling1D" if mask := _masks.mask_of(masked, entry):
                 mean = _masks.skipping(Pool("mean"))
                 return _network.last_of(

@@ -3,7 +3,6 @@
 import collections
 import json
 import re
-import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -46,8 +45,7 @@ def from_live(model: Any) -> Source:
         return layer.get_weights()
 
     try:
-        with warnings.catch_warnings(action="ignore"):  # about a lambda, which is refused later
-            entry = _plain(keras.saving.serialize_keras_object(model))
+        entry = _plain(keras.saving.serialize_keras_object(model))
     except (TypeError, NotImplementedError) as error:
         raise ValueError(
             f"{model.name!r} has a setting that Keras cannot serialize: {error}"

@@ -13,7 +13,7 @@ from jaxrnn._core.extras import require
 from jaxrnn.interop.onnx._nodes import Recurrent
 from jaxrnn.interop.onnx._operators import OPERATORS
 from jaxrnn.interop.onnx._rules import rearranged, selections
-from jaxrnn.interop.onnx._values import Operation, Origin, Value, constant, opaque
+from jaxrnn.interop.onnx._values import Operation, Origin, Value, are_in_order, constant, opaque
 
 _LAYOUT = "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Concat"
 _COPYING = *_LAYOUT, "Cast", "CastLike", "Slice", "Gather", "Split", "Expand", "Tile"
@@ -93,7 +93,8 @@ class Interpreter:
         for body in bodies.values():  # a loop's last inputs are those of its first iteration
             first = ([None] * len(body.input) + op.inputs)[len(op.inputs) :]
             inputs = [
-                _after(opaque(op.kind), [v], v.copies) if v else opaque(op.kind) for v in first
+                _after(opaque(op.kind), [v], v.copies, v.offsets) if v else opaque(op.kind)
+                for v in first
             ]
             runs.append(self._graph(body, inputs, *context))
         read = [*filter(None, op.inputs), *(value for run in runs for value in run)]
@@ -101,7 +102,8 @@ class Interpreter:
             return [_after(opaque(op.kind), read) for _ in range(op.num_outputs)]
         pairs = zip(*runs, strict=True)
         return [
-            a if a.equals(b) else _after(opaque("If"), read, a.copies | b.copies) for a, b in pairs
+            a if a.equals(b) else _after(opaque("If"), read, _shared(a, b), a.offsets)
+            for a, b in pairs
         ]
 
     def _operator(self, op: Operation, shapes: list[Any]) -> list[Value]:
@@ -126,11 +128,12 @@ class Interpreter:
                 result = self._folded(op) if is_folded else rearranged(op, read[0])
                 found = result if isinstance(result, list) else [result]
         self._spend(32 * sum(value.items.size for value in found if not value.is_constant))
-        copies = _copies(op, read, bool(found))
         self.exits += read if op.kind == "Concat" or not found else []
         return [
-            constant(v.items) if v.is_constant or v.holds(int | str) else _after(v, read, copies)
-            for v in (*found, *(opaque(op.kind, shape) for shape in shapes[len(found) :]))
+            constant(v.items)
+            if v.is_constant or v.holds(int | str)
+            else _after(v, read, *_copies(op, read, i, bool(found)))
+            for i, v in enumerate((*found, *(opaque(op.kind, n) for n in shapes[len(found) :])))
         ]
 
     def _folded(self, op: Operation) -> list[Value]:
@@ -193,22 +196,43 @@ def _look_up(names: Any, name: str) -> Value:
     return names[name]
 
 
-def _after(value: Value, read: list[Value], copies: Any = None) -> Value:
+def _after(value: Value, read: list[Value], copies: Any = None, offsets: Any = ()) -> Value:
     sources = frozenset().union(*(v.sources for v in read))
     sources |= value.sources if sources else frozenset()  # a result of constants has none
-    return replace(value, sources=sources, copies=copies or _COMPUTED)
+    return replace(value, sources=sources, copies=copies or _COMPUTED, offsets=offsets)
 
 
-def _copies(op: Operation, read: list[Value], is_understood: bool) -> frozenset[Any] | None:
-    """What the result is a copy of, if the operator only repeats a number or routes a state."""
+def _shared(one: Value, other: Value) -> Any:
+    return one.copies if (one.copies, one.offsets) == (other.copies, other.offsets) else None
+
+
+def _copies(op: Operation, read: list[Value], output: int, is_understood: bool) -> tuple[Any, ...]:
+    """Its `copies` and `offsets`, if it only repeats a number or takes a state apart in order."""
+    if op.kind not in _COPYING:
+        return ()
+    x, axis = read[0], op.settings.get("axis", 0)
     copies = frozenset().union(*(v.copies for v in (read if op.kind == "Concat" else read[:1])))
-    is_copy = op.kind in _LAYOUT or (op.kind in _COPYING and copies == {0})
-    is_copy |= op.kind == "Cast" and is_understood
-    is_copy |= op.kind in ("Expand", "Tile") and not read[0].sources
-    with contextlib.suppress(ValueError, TypeError):  # the first axis of a state holds the layers
-        is_copy |= op.kind == "Split" and not op.settings.get("axis")
-        is_copy |= op.kind in ("Slice", "Gather") and list(selections(op)) == [0]
-    return copies if is_copy else None
+    if not any(isinstance(part, Origin | Recurrent) for part in copies):
+        keeps_numbers = "Cast" not in op.kind or is_understood or copies == {0}
+        return (copies,) if keeps_numbers and None not in copies else ()
+    start: Any = None
+    match op.kind:
+        case "Identity" | "Squeeze" | "Unsqueeze":
+            return copies, x.offsets
+        case "Cast" | "Reshape" if is_understood:
+            return copies, x.offsets
+        case "Transpose" if op.settings.get("perm") == [1, 0, 2]:  # between the two layouts
+            return copies, x.offsets
+        case "Concat" if axis == 0 and 0 not in copies and are_in_order(read):
+            return copies, x.offsets
+        case "Split" if axis == 0:
+            start = output
+        case "Slice" | "Gather":
+            with contextlib.suppress(ValueError, TypeError):
+                match [*selections(op).items()]:
+                    case [(0, slice(start=first, step=1) | int(first) | [int(first)])]:
+                        start = first % 2**31  # one that counts from the end comes later
+    return () if start is None else (copies, (*x.offsets, start))
 
 
 def _size_bound(op: Operation, inputs: list[np.ndarray], is_folded: bool) -> int:

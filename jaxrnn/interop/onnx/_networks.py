@@ -100,7 +100,7 @@ def misfit(network: Network, outputs: list[Value]) -> str:
         is_state = value.is_final and all(p[1] in ("h", "c") or p in merged for p in parts)
         is_state &= not value.reversal
         if value.features != _in_order(parts) or not (is_state or output_forms(network, [value])):
-            return "an output selects, repeats or reorders features, or is an inner layer's"
+            return "an output scales, mixes, selects or reorders features, or is an inner layer's"
         size = min(way.node.size for ways, _ in parts for way in ways)
         ends_with_features = not any(value.axes[-1:]) and [1, *value.shape][-1] % size == 0
         is_in_order = is_state or [*filter(None, value.axes)] == [*filter(None, axes)]

@@ -67,8 +67,9 @@ class Recurrent:
         h, c = (np.array([[[Feature(w, i, kind) for i in indices]] for w in ways]) for kind in "hc")
         own = frozenset([self])
         sources = own.union(self.x.sources, *(value.sources for value in self.inputs.values()))
-        y = Value(h[None], (self.time, None, self.rows, None), self.x.reversal, False, own, sources)
-        ends = [Value(items, y.axes[1:], (), True, own, sources) for items in (h, c)]
+        axes = self.time, None, self.rows, None
+        y = Value(h[None], axes, self.x.reversal, copies=own, sources=sources)
+        ends = [replace(y, items=x, axes=axes[1:], reversal=(), is_final=True) for x in (h, c)]
         if self.is_batch_major:
             return [y.transposed((2, 0, 1, 3)), *(end.transposed((1, 0, 2)) for end in ends)]
         return [y, *ends]

@@ -45,6 +45,7 @@ class Value:
     reversal: tuple[Any, ...] = ()  # the axis; and the lengths and rows if padding stays in place
     is_final: bool = False  # the features are those of each direction's last step
     copies: frozenset[Any] = frozenset([None])  # what every element is a copy of, None if unknown
+    offsets: tuple[int, ...] = ()  # where each slice of a state began, along its first axis
     sources: frozenset[Any] = frozenset()  # the origins and nodes that affect it at run time
 
     @property
@@ -84,6 +85,12 @@ class Value:
         return (
             None if self.copies == {num_steps} else found if found and not self.reversal else self
         )
+
+
+def are_in_order(states: list[Value]) -> bool:
+    """Whether the slices of each array come in the order in which it holds them."""
+    pairs = itertools.combinations(states, 2)
+    return all(a.offsets <= b.offsets for a, b in pairs if a.copies & b.copies - {0})
 
 
 def constant(array: np.ndarray) -> Value:

@@ -14,7 +14,7 @@ from jaxrnn.interop._sources import accepting, differs, is_path, naming_file
 from jaxrnn.interop.onnx._interpreter import Interpreter
 from jaxrnn.interop.onnx._networks import Network, find_networks, misfit, nodes_of, output_forms
 from jaxrnn.interop.onnx._nodes import Recurrent
-from jaxrnn.interop.onnx._values import Origin
+from jaxrnn.interop.onnx._values import Origin, are_in_order
 from jaxrnn.stack import Reverse
 
 
@@ -108,9 +108,12 @@ def _converted(network: Network) -> _assemble.Converted:
     cells = {node: node.cells() for node in nodes_of(network)}
     for node in cells:
         _check_arguments(node, first)
+    for role in "initial_h", "initial_c":
+        if not are_in_order([node.inputs[role] for node in cells if role in node.inputs]):
+            differs("initial_state", f"the graph reorders the layers of {role}: pass it as state")
     if network[-1].is_reversed:
         message = f"the graph returns the outputs of {last} in reverse order, and jaxrnn does not"
-        differs("reversed_outputs", message)
+        differs("reversed_outputs", f"{message}: reverse each row's real steps")
     layers, order = [], tuple[int, ...]()
     for form in network:
         directions = [cells[way.node][way.number] for way in form.ways]

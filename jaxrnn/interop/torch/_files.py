@@ -24,6 +24,11 @@ def read_file(path: Any) -> Any:
     if start[8:] == b"{":
         with safetensors.safe_open(path, "numpy") as opened:
             names = opened.keys()  # the rest of a large model need not be read
+            dtypes = {opened.get_slice(n).get_dtype() for n in names if KEY.fullmatch(n)}
+            if narrow := sorted(dtypes - {"F64", "F32", "F16", "BF16"}):
+                raise ValueError(
+                    f"its weights are quantized to {narrow[0]}, and cannot be converted"
+                )
             return {n: opened.get_tensor(n) if KEY.fullmatch(n) else np.empty(0) for n in names}
     pickled = _pickle_in_archive(path) if start.startswith(b"PK") else start
     if pickled[:2] in (b"\x80\x04", b"\x80\x05"):
@@ -83,7 +88,15 @@ def _plain_values() -> list[Any]:
     named = [
         (f, f"numpy.{core}.multiarray.{f.__name__}") for f in makers for core in ("core", "_core")
     ]
-    return [argparse.Namespace, np.ndarray, np.dtype, *named, *{type(np.dtype(c)) for c in codes}]
+    version = require("torch.torch_version").TorchVersion
+    return [
+        argparse.Namespace,
+        version,
+        np.ndarray,
+        np.dtype,
+        *named,
+        *{type(np.dtype(c)) for c in codes},
+    ]
 
 
 def _entry_that_needs(name: str, pickled: bytes) -> str:

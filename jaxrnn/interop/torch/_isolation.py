@@ -1,10 +1,9 @@
-"""Runs a module in eval mode, and leaves it as it was."""
+"""Runs a module in eval mode and leaves it as it was, and finds what is added to its forward."""
 
 import contextlib
 import dataclasses
 import operator
 import types
-import warnings
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +20,7 @@ def evaluating(module: Any) -> Iterator[None]:
         if id(part := waiting.pop()) in seen:
             continue
         seen.add(id(part))
-        if isinstance(part, torch.Tensor) and part.layout == torch.strided:
+        if isinstance(part, torch.Tensor) and part.layout == torch.strided and not part.is_meta:
             tensors.append((part, part.data, part.data.clone()))
         elif isinstance(part, dict | list | deque | tuple):
             containers.append((part, _entries(part)))
@@ -33,11 +32,7 @@ def evaluating(module: Any) -> Iterator[None]:
     # With gradients on, tracing sees which parts the module itself runs under `no_grad`.
     is_inference = any(tensor.is_inference() for tensor, *_ in tensors)
     try:
-        with (
-            torch.random.fork_rng(devices=[]),
-            torch.inference_mode(is_inference),
-            warnings.catch_warnings(action="ignore"),  # they would be about our own trial inputs
-        ):
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(is_inference):
             torch.set_grad_enabled(not is_inference)  # restored with the inference mode
             module.eval()
             yield
@@ -55,6 +50,15 @@ def evaluating(module: Any) -> Iterator[None]:
                     part.update(dict(zip(before[::2], before[1::2], strict=True)))
                 else:
                     part.extend(before)
+
+
+def runs_as(module: Any, *kinds: Any) -> bool:
+    """Whether calling it runs the `forward` of one of those classes, and nothing else."""
+    base, own = require("torch.nn.modules.module"), type(module)
+    hooks = module._forward_hooks or module._forward_pre_hooks
+    hooks = hooks or base._global_forward_hooks or base._global_forward_pre_hooks
+    is_patched = hooks or "forward" in vars(module) or own.__call__ is not base.Module.__call__
+    return not is_patched and any(own.forward is kind.forward for kind in kinds)
 
 
 def _entries(container: Any) -> list[Any]:

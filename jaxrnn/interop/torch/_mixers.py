@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxrnn._core.extras import require
 from jaxrnn.interop._assemble import Converted, float_weights, to_numpy
+from jaxrnn.interop.torch._isolation import runs_as
 from jaxrnn.layers.memories import GatedDeltaNet, Mamba2
 
 
@@ -41,14 +42,12 @@ def _check_is_unchanged(module: Any, kind: Any, where: str) -> None:
     """Rejects adapters and hooks. Parametrizations are fine: they only change `weight`'s value."""
     nn = require("torch").nn
     for name, part in [("", module), *module.named_children()]:
+        expected: Any = type(part) if name else kind
+        if name == "conv1d" or "_proj" in name:
+            expected = nn.Conv1d if name == "conv1d" else nn.Linear
         forward = type(part).forward
-        if name == "norm":
-            is_own = forward.__module__ == kind.__module__ and "NormGated" in forward.__qualname__
-        elif name == "conv1d" or "_proj" in name:
-            is_own = forward is (nn.Conv1d if name == "conv1d" else nn.Linear).forward
-        else:
-            is_own = bool(name) or forward is kind.forward
-        if not is_own or part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part):
+        is_own_norm = forward.__module__ == kind.__module__ and "NormGated" in forward.__qualname__
+        if not runs_as(part, expected) or (name == "norm" and not is_own_norm):
             place = f"{name!r} of {where}" if name else where
             raise ValueError(f"{place} has hooks or a custom forward, which cannot be converted")
 

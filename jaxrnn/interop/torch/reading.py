@@ -1,6 +1,7 @@
 """Imports a PyTorch module, a state dict or a checkpoint file."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,12 +16,13 @@ from jaxrnn.interop._sources import accepting, is_path, naming_file, pick
 from jaxrnn.interop.torch._cells import KEY, read_cells
 from jaxrnn.interop.torch._example import is_tensor
 from jaxrnn.interop.torch._files import read_file
-from jaxrnn.interop.torch._isolation import evaluating
+from jaxrnn.interop.torch._isolation import evaluating, runs_as
 from jaxrnn.interop.torch._mixers import kind_of, read_mixer
 from jaxrnn.interop.torch._provenance import Unsupported
 from jaxrnn.interop.torch._whole import read_whole
 
 Networks = dict[str, Callable[[], Converted]]
+_OF_A_LAYER = re.compile(r"(^|[._])(weight|bias|mean|std|var|scale)_?$")
 
 
 def from_torch(
@@ -122,8 +124,7 @@ def _from_module(
     inside, others = f"{network}." if network else "", []
     for path, part in root.named_modules(remove_duplicate=False):
         if not f"{path}.".startswith(inside):
-            is_plain = type(part).forward in [kind.forward for kind in containers]
-            if not is_plain or _is_patched(part):
+            if not runs_as(part, *containers):
                 others.append(path or f"{type(part).__name__}.forward")
             others += [key for key, _ in part.named_buffers(path, recurse=False)]
             others += [key for key, _ in part.named_parameters(path, recurse=False)]
@@ -150,13 +151,15 @@ def _from_dict(
             own = {match[0] for match in matches if match[1] == matches[0][1]}
             others += [path + key for key in tensors if key not in own]
             kinds.add(is_tensor(tensors[matches[0][0]]))
-    # Beside a state dict, scalars, integers and NumPy's arrays are a training run's records.
+    # Beside a state dict, scalars, integers and NumPy's arrays are a training run's records, unless
+    # they are named like a layer's weights or a scaler's.
     for path, tensors in dicts.items():
         if not any(map(KEY.fullmatch, tensors)):
             others += [
                 path + key
                 for key, x in tensors.items()
-                if is_tensor(x) in kinds and x.shape and "float" in str(x.dtype)
+                if "float" in str(x.dtype)
+                and ((is_tensor(x) in kinds and x.shape) or _OF_A_LAYER.search(key))
             ]
     _refuse_others(others, next(iter(networks)))
     return converted
@@ -177,10 +180,6 @@ def _refuse_others(others: list[str], network: str) -> None:
         )
 
 
-def _is_patched(module: Any) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
-
-
 def _refuse_quantized(name: str) -> Converted:
     raise ValueError(f"{name!r} is quantized, and cannot be converted")
 
@@ -195,22 +194,24 @@ def _in_module(root: Any, nonlinearity: str | None, dropout: float | None) -> Ne
                 raise ValueError(f"{where} has no nonlinearity and no dropout to set")
             with evaluating(module):
                 return batch_first(read_mixer(module, where))
-        own = nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell
-        if type(module).forward not in [kind.forward for kind in own] or "forward" in vars(module):
+        if not runs_as(module, type(module)):
+            raise ValueError(f"{where} has hooks or a patched call, which could change its results")
+        if not runs_as(module, nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell):
             raise ValueError(f"{where} has a custom forward, which may compute something else")
-        if _is_patched(module):
-            raise ValueError(f"{where} has hooks, which could change its weights or its results")
-        for argument, given in ("nonlinearity", nonlinearity), ("dropout", dropout):
-            if given not in (None, getattr(module, argument, None)):
+        # An `nn.RNN` runs by its mode, whatever its `nonlinearity` was set to later.
+        modes, rate = {"RNN_TANH": "tanh", "RNN_RELU": "relu"}, getattr(module, "dropout", 0.0)
+        function = modes.get(getattr(module, "mode", ""), getattr(module, "nonlinearity", None))
+        for argument, given, own in (
+            ("nonlinearity", nonlinearity, function),
+            ("dropout", dropout, rate),
+        ):
+            if given not in (None, own):
                 raise ValueError(f"{argument} is {given!r}, which contradicts {where} itself")
         # Read attributes, not parameters, so that a parametrization such as weight norm is applied.
         with evaluating(module):  # in training, reading a spectral norm's weight changes it
             tensors = {key: getattr(module, key) for key in dir(module) if _is_weight(key)}
         tensors = {key: tensor for key, tensor in tensors.items() if tensor is not None}
-        rate = getattr(module, "dropout", 0.0)
-        converted = read_cells(
-            tensors, f"{name}." if name else "", getattr(module, "nonlinearity", None), rate
-        )
+        converted = read_cells(tensors, f"{name}." if name else "", function, rate)
         return batch_first(converted) if getattr(module, "batch_first", False) else converted
 
     networks: Networks = {}
@@ -239,7 +240,9 @@ def _in_dict(
             )
             is_cell = "weight_hh" in own  # the name that hand-written cells use
             if is_cell or prefix.endswith(".") or any(KEY.match(key) for key in others):
-                raise ValueError(f"{problem}. If they do not matter, pass only the weights")
+                raise ValueError(
+                    f"{problem}. Pass the module, or if they do not matter, only the weights"
+                )
         weights = {key: tensor for key, tensor in own.items() if _is_weight(key)}
         return read_cells(weights, outer + prefix, nonlinearity, dropout)
 
