@@ -39,7 +39,7 @@ CASES = {name: (model, XS) for name, model in MODELS.items() if name not in REPE
     "centred": (rnn.Stack([rnn.GRU(2), rnn.Conv1D(2, 3, padding="same")]), XS),
     "strided": (rnn.Conv1D(2, 2, stride=2, padding="same"), XS),
     "tied": (rnn.Tied(rnn.Embedding(WIDTH, 2), rnn.WeightDrop(rnn.GRU(2), 0.5)), IDS[..., 0]),
-    "frozen": (rnn.Frozen(rnn.Dense(2), ["b"]), XS),
+    "frozen": (rnn.Frozen(rnn.Affine(standardize=True), ["offset"]), XS),
     "pooled": (rnn.Stack([rnn.Pool1D("max", 2, stride=1), rnn.Repeat(rnn.Pool("mean"), 2)]), XS),
     "masking": (
         rnn.Stack([rnn.Masking(), rnn.SkipMasked(rnn.LSTM(2)), rnn.Affine()]),

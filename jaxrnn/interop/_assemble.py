@@ -1,6 +1,6 @@
 """Helpers that the converters share, for reading weights and for stacking and labelling cells."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from jaxrnn._model import Layer
 from jaxrnn._model.protocol import from_batch_first
 from jaxrnn.layers.recurrent import GRU, LSTM
 from jaxrnn.layers.stochastic import Dropout
+from jaxrnn.layers.wrapper import Frozen, param_paths
 from jaxrnn.stack import Bidirectional, Stack
 
 
@@ -128,6 +129,14 @@ def stack_layers(layers: Sequence[Converted], dropout: float = 0.0) -> Converted
             entries[f"dropout_{number - 1}"] = Converted(Dropout(dropout), {})
         entries[str(number)] = layer
     return layers[0] if len(layers) == 1 else labelled(entries)
+
+
+def with_frozen(converted: Converted, paths: Collection[str]) -> Converted:
+    """Stops the gradients of those of its params that have one of the paths."""
+    own = param_paths(converted.params)
+    if not (frozen := [path for path in own if path in paths]):
+        return converted
+    return Converted(Frozen(converted.model, None if frozen == own else frozen), converted.params)
 
 
 def batch_first(converted: Converted) -> Converted:

@@ -83,6 +83,10 @@ class _Solver:
         return self._leaf(join, {}, ys, ctx.name_of(layer)) if wiring.merge else ys
 
     def _leaf(self, layer: Layer, params: PyTree, x: PyTree, name: str) -> PyTree:
+        if isinstance(layer, graph.Constant):
+            raise ValueError(
+                f"an export takes no constants: make {layer.name!r} an input for {name}"
+            )
         widths = [leaf.shape[-1] for leaf in jax.tree.leaves(x) if leaf.shape]
         unknown = next(filter(is_symbolic, widths), None)
         if unknown is not None:

@@ -22,14 +22,13 @@ from jaxrnn._model import Layer, Node
 from jaxrnn._model.wiring import owner_of
 from jaxrnn.activations import Activation
 from jaxrnn.graph.model import Graph
-from jaxrnn.interop._assemble import Converted, labelled
+from jaxrnn.interop._assemble import Converted, labelled, with_frozen
 from jaxrnn.interop._sources import is_copy
 from jaxrnn.layers.affine import Affine
 from jaxrnn.layers.convolution import Conv1D
 from jaxrnn.layers.feedforward import Dense
 from jaxrnn.layers.pooling import Pool, Repeat
 from jaxrnn.layers.tied import Tied
-from jaxrnn.layers.wrapper import Frozen, param_paths
 from jaxrnn.stack import Reverse
 
 Path = tuple[str, ...]  # the names of the enclosing models, and then a layer's own
@@ -146,9 +145,13 @@ def constant(path: Path, name: str, sequence: Value, width: int | None) -> Value
 def batch_norm(statistics: Sequence[Any], epsilon: float) -> Converted:
     """Batch normalization at inference. `statistics` is its gain, offset, mean and variance."""
     gain, offset, mean, variance = statistics
-    scale = gain / np.sqrt(variance.astype(np.float64) + epsilon)
-    params = {"scale": scale, "offset": offset - mean * scale}
-    return Converted(Affine(), {name: x.astype(mean.dtype) for name, x in params.items()})
+    params = {
+        "scale": gain,
+        "offset": offset,
+        "mean": mean,
+        "deviation": np.sqrt(variance + epsilon),
+    }
+    return Converted(Affine(standardize=True), params)
 
 
 def merge(path: Path, how: str, *sources: Value) -> Value:
@@ -249,7 +252,12 @@ def assemble(outputs: PyTree, start: str | None = None) -> Converted:
                 layers[before], folded_into[label] = replace(bare, activation=activation), before
             case _:
                 layers[label] = node.layer
-    entries = {label: _entry(layer, network.details[label]) for label, layer in layers.items()}
+    entries = {
+        label: with_frozen(
+            Converted(layer, network.details[label].params), network.details[label].frozen
+        )
+        for label, layer in layers.items()
+    }
     if is_chain and isinstance(outputs, Value) and list(names.values()) == ["input"]:
         return _stack([(network.details[label].path, entry) for label, entry in entries.items()])
 
@@ -269,13 +277,6 @@ def assemble(outputs: PyTree, start: str | None = None) -> Converted:
     model = Graph(named, jax.tree.map(lambda value: source(value.label, value.part), outputs))
     model.output_lengths(np.ones(1, int))  # raises if the outputs differ in length
     return Converted(model, params)
-
-
-def _entry(layer: Layer, details: _Details) -> Converted:
-    paths = param_paths(details.params)
-    if frozen := [path for path in paths if path in details.frozen]:
-        layer = Frozen(layer, None if frozen == paths else frozen)
-    return Converted(layer, details.params)
 
 
 def _stack(entries: list[tuple[Path, Converted]]) -> Converted:

@@ -158,7 +158,7 @@ BY_STEP = {
     ),
     "converted": rnn.Stack(
         [
-            rnn.Frozen(rnn.Affine(), ["scale"]),
+            rnn.Frozen(rnn.Affine(standardize=True), ["scale"]),
             rnn.Frozen(rnn.GRU(2)),
             rnn.Dense(1, activation="relu"),  # its zeros are then masked
             graph.Function(jax.lax.stop_gradient),

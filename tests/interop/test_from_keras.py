@@ -265,7 +265,7 @@ def quantised():
         ),
         (
             lambda: sequential(L.MaxPooling1D(padding="same")),
-            "MaxPooling1D .* has unsupported settings",
+            "MaxPooling1D .* only with padding='valid'",
         ),
         (lambda: built(LSTM(H)), "is a custom class"),
         (lambda: built(L.GRU(H, lambda x: x, name="g")), "the activation of GRU 'g'"),

@@ -305,6 +305,15 @@ def test_plain_containers_and_a_training_runs_records_need_no_name():
         assert from_torch(source)[0] == rnn.GRU(H)
 
 
+def test_a_frozen_layer_stays_frozen():
+    module = nn.GRU(N, H, 2)
+    for weight in module.all_weights[1]:
+        weight.requires_grad = False
+    model, params = from_torch(module)
+    found = jax.grad(lambda p: rnn.apply(model, p, np.ones((2, N), "f"))[1].sum())(params)
+    assert [all(g.any() == (k == "0") for g in found[k].values()) for k in "01"] == [True] * 2
+
+
 def test_a_module_converts_as_it_runs():
     module = nn.RNN(N, H)
     module.nonlinearity = "relu"  # which PyTorch ignores

@@ -19,7 +19,7 @@ torch = require("torch")
 nn, F, packing = torch.nn, torch.nn.functional, torch.nn.utils.rnn
 B, T, N, V = 3, 7, 4, 11
 XS, IDS = torch.tensor(normal(B, T, N)), torch.arange(B * T).reshape(B, T) * 5 % V
-LENGTHS = torch.tensor([4, 7, 5])
+LENGTHS, ZEROS = torch.tensor([4, 7, 5]), (torch.zeros(1, B, 3), torch.zeros(1, B, 3))
 
 
 class Net(nn.Module):
@@ -232,8 +232,7 @@ class Reversal(torch.autograd.Function):
 
 
 def packed_maximum(m, xs, lengths):
-    ys = m.rnn(packing.pack_padded_sequence(xs, lengths, True, enforce_sorted=False))[0]
-    return packing.pad_packed_sequence(ys, True)[0].amax(1)
+    return packed(m.rnn, xs, lengths).amax(1)
 
 
 def left_sorted(m, xs, lengths):
@@ -260,6 +259,42 @@ def test_weights_that_would_hide_the_padding_do_not(weight, bias):
     assert module.head.bias == bias
 
 
+def packed(rnn, xs, lengths, **options):
+    ys = rnn(packing.pack_padded_sequence(xs, lengths, True, enforce_sorted=False))[0]
+    return packing.pad_packed_sequence(ys, True, **options)[0]
+
+
+def two_lengths(m, xs, first, second):
+    return packed(m.rnn, xs, first).sum(1) + packed(m.rnn, 2 * xs, second).sum(1)
+
+
+def test_a_strided_front_end_that_packs_its_own_lengths_and_ignores_labels():
+    def forward(m, xs, lengths, labels=None):
+        ys = packed(m.rnn, m.conv(xs.mT).mT, (lengths - 3) // 2 + 1, padding_value=-torch.inf)
+        return ys.amax(1)
+
+    module = Net(forward, rnn=lstm(bidirectional=True), conv=nn.Conv1d(N, N, 3, 2))
+    assert_matches(module, *from_torch(module, (XS, LENGTHS, torch.tensor([1, 2, 1]))), XS, LENGTHS)
+
+
+def test_padding_is_found_by_a_window_that_is_longer_than_the_example():
+    parts = {"embed": nn.Embedding(V, N), "conv": nn.Conv1d(N, N, 3, 1, T + 1, T + 1)}
+    module = Net(lambda m, x, n: packed(m.rnn, m.conv(m.embed(x).mT).mT, n), rnn=lstm(), **parts)
+    with pytest.raises(ValueError, match="padding"):
+        from_torch(module, (IDS, LENGTHS))
+
+
+def test_a_batch_norm_keeps_its_own_params_and_gradients():
+    module = Net(lambda m, xs: m.norm(xs.mT).mT, norm=nn.BatchNorm1d(N)).eval()
+    module.norm.running_mean += 1e5
+    model, params = from_torch(module, xs := XS + 1e5)
+    found = jax.grad(lambda p: (rnn.apply(model, p, xs.numpy(), time_major=False)[1] ** 2).sum())
+    module.double()(xs.double()).square().sum().backward()
+    expected = {"scale": module.norm.weight.grad.numpy(), "offset": module.norm.bias.grad.numpy()}
+    expected |= dict.fromkeys(("mean", "deviation"), np.zeros(N))
+    assert_close(found(params)["norm"], expected, 1e-5)
+
+
 def learned_start(m, xs):
     return m.rnn(xs, [0 * m.rnn.bias_ih_l0[:3].expand(1, len(xs), 3)] * 2)[0]
 
@@ -276,6 +311,10 @@ def learned_start(m, xs):
         (lambda m, xs: m.rnn(xs)[0].transpose(0, 1), XS, "layout", "orders a result's axes"),
         (lambda m, xs: m.rnn(xs)[0].mT, XS, "layout", "orders a result's axes"),
         (lambda m, xs: m.rnn(xs.mT)[0].mean(1), XS.mT, "layout", r"takes \[B, features, T\]"),
+        (lambda m, xs, c, h: m.rnn(xs, (h, c))[0], (XS, *ZEROS), "layout", "another order"),
+        (two_lengths, (XS, LENGTHS, LENGTHS), "padding", "takes the lengths"),
+        (lambda m, xs: m.rnn(xs)[0] @ (torch.eye(3) * m.w), XS, "gradients", "partly masked"),
+        (lambda m, xs: m.rnn(xs)[0] @ (torch.eye(3) + m.w @ m.w).T, XS, "gradients", "or frozen"),
         (carrying, XS, "stateful", "keeps a state"),
         (lambda m, xs: Reversal.apply(m.rnn(xs)[0]) * 2, XS, "gradients", "Reversal"),
         (lambda m, xs: m.rnn(xs)[0] @ m.rnn.weight_hh_l0.detach().T, XS, "gradients", "share"),
@@ -283,7 +322,7 @@ def learned_start(m, xs):
     ],
 )
 def test_a_difference_is_refused_until_it_is_accepted(forward, example, name, cause):
-    module = Net(forward, rnn=lstm())
+    module = Net(forward, rnn=lstm(), w=nn.Parameter(torch.ones(3, 3)))
     with pytest.raises(ValueError, match=rf"{cause}.*accept=\['{name}'\]"):
         from_torch(module, example)
     assert from_torch(module, example, accept=name)[0].children()["rnn"] == rnn.LSTM(3)
@@ -367,7 +406,7 @@ def test_a_state_may_be_split_among_layers_only_in_order():
     state = rnn.interop.state_from("torch", model, h)
     ys = rnn.apply(model, params, XS.numpy(), state=state, time_major=False)[1]
     assert_close(ys, module(XS, h).detach().numpy(), 1e-5)
-    with pytest.raises(ValueError, match="rearranged"):
+    with pytest.raises(ValueError, match=r"another order.*accept=\['layout'\]"):
         from_torch(two(1, 0), (XS, h))
 
 

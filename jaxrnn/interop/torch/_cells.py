@@ -1,8 +1,10 @@
 """Builds cells from the named tensors of PyTorch's recurrent modules."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
+from jaxrnn._core.arrays import PyTree
 from jaxrnn._model import Layer
 from jaxrnn.interop._assemble import (
     Converted,
@@ -14,6 +16,7 @@ from jaxrnn.interop._assemble import (
     stack_layers,
 )
 from jaxrnn.layers.recurrent import GRU, LSTM, Elman
+from jaxrnn.layers.wrapper import param_paths
 
 KEY = re.compile(r"(.*?)((?:weight|bias)_(?:ih|hh|hr)(?:_l(\d+)(_reverse)?)?)", re.DOTALL)
 _SOURCES = {"w_x": "weight_ih", "w_h": "weight_hh", "w_p": "weight_hr"}
@@ -58,15 +61,15 @@ def read_cells(
     return stack_layers(layers, dropout)
 
 
-def frozen_params(frozen: list[str], is_bidirectional: bool) -> list[str]:
-    """The paths of the params that are made from only those tensors of one layer."""
-    ways = {"forward/": "", "backward/": "_reverse"} if is_bidirectional else {"": ""}
-    return [
-        prefix + ours
-        for prefix, suffix in ways.items()
-        for ours, theirs in _SOURCES.items()
-        if all(f"{name}_l0{suffix}" in frozen for name in theirs.split())
-    ]
+def frozen_params(params: PyTree, frozen: Collection[str]) -> list[str]:
+    """The paths of the params from `read_cells` that are made from only those tensors."""
+    found = []
+    for path in param_paths(params):
+        *outer, name = path.split("/")
+        suffix = f"_l{next(filter(str.isdigit, outer), 0)}{'_reverse' * ('backward' in outer)}"
+        if all(key in frozen or key + suffix in frozen for key in _SOURCES[name].split()):
+            found.append(path)
+    return found
 
 
 def _cell(

@@ -33,10 +33,11 @@ class Example:
         """The arguments that are a "sequence", a "constant", "lengths" or a "state"."""
         return {key: self.arguments[key] for key, own in self.roles.items() if own == role}
 
-    def with_lengths(self, lengths: list[int]) -> "Example":
+    def with_lengths(self, lengths: list[int], only: Key | None = None) -> "Example":
         changed = {
             key: type(x)(lengths) if isinstance(x, list | tuple) else x.new_tensor(lengths)
             for key, x in self.having("lengths").items()
+            if only in (None, key)
         }
         return dataclasses.replace(self, arguments=self.arguments | changed)
 

@@ -240,12 +240,12 @@ class Operations:
             raise Unsupported("uses the statistics of the batch, even in eval mode")
         x, mean = self._tracker.read(input, 1), _array(running_mean)
         gain, offset = (
-            default if t is None else _array(t) for t, default in ((weight, 1), (bias, 0))
+            np.full_like(mean, n) if t is None else _array(t) for t, n in ((weight, 1), (bias, 0))
         )
         norm = _network.batch_norm((gain, offset, mean, _array(running_var)), eps)
-        return self._add(
-            x, *norm, len(mean), mean=running_mean, var=running_var, scale=weight, offset=bias
-        )
+        options = self.weights.options({"scale": weight, "offset": bias}, identity(running_mean))
+        path = (self.weights.label([running_mean], "batch_norm"),)
+        return self._replaced(x, _network.add(path, *norm, x.value, width=len(mean), **options))
 
     def conv1d(
         self, input: Provenance, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0,
@@ -436,7 +436,9 @@ class Operations:
         for start in starts if isinstance(starts, list | tuple) else [starts]:
             is_given = isinstance(start, State) and start.keys
             if not is_given and (isinstance(start, Provenance | Unsupported) or start.any()):
-                raise Unsupported("starts from a state that is learned or computed")
+                raise Unsupported(
+                    "starts from a state that is learned, computed, or left from a call"
+                )
             if _is_learned(start):
                 self.weights.other_gradients.add("it learns an initial state, which is still zero")
         is_batch_first = not is_packed and arguments[7]
@@ -463,7 +465,10 @@ class Operations:
             )
             cells = read_cells(own, f"{label}.", nonlinearity, 0.0)
             options = self.weights.options(own)
-            options["frozen"] = frozen_params(options["frozen"], is_bidirectional)
+            options["frozen"] = frozen_params(cells.params, frozen := options["frozen"])
+            is_split = any("bias_ih" in k and k.replace("_ih", "_hh") not in frozen for k in frozen)
+            if is_split and "b_n" in cells.params.get("forward", cells.params):
+                self.weights.other_gradients.add(f"only the input bias of {label!r} is frozen")
             value = _network.add_temporal(
                 path, *cells, value, width=size * (1 + is_bidirectional), **options
             )

@@ -59,7 +59,7 @@ _LIMITS = (
     "minimum",
     "maximum",
 )
-_FILLS = "masked_fill", "where", "mul"
+_FILLS = "masked_fill", "where", "mul", "pad_packed_sequence"
 _LIKE_OTHER = "to", "type_as", "view_as", "reshape_as", "expand_as"
 _ALIASES = {
     **{"radd": "add", "iadd": "add", "isub": "sub", "rmul": "mul", "imul": "mul", "clip": "clamp"},
@@ -82,7 +82,8 @@ class Recording:
         self.faults: list[str] = []  # why no result can be trusted, whatever its provenance
         self.floats = {torch.float32, torch.float64, *(p.dtype for p in module.parameters())}
         self.has_large_number = False  # such as the -1e9 that hides padding from a maximum
-        self._starts: dict[Any, int] = {}  # the first id of the latest state from each argument
+        self.has_other_state_layout = False  # than that of `nn.LSTM`
+        self._last_h = 0  # the lowest id in the initial `h` of the latest layer
         self._known: dict[int, tuple[Any, int, bool]] = {}  # provenance, writes so far, grad mode
         self._writes: dict[int, int] = {}  # the number of writes to each storage that holds data
         self._written: list[int] | None = None  # the storages that the running call wrote to
@@ -172,11 +173,14 @@ class Recording:
         if name in _FILLS:
             numbers = (x for x in leaves((args, kwargs)) if type(x) in (int, float))
             self.has_large_number |= any(abs(x) >= 1e4 for x in numbers)
+        torch, given = require("torch"), list(filter(is_tensor, leaves((args, kwargs))))
         is_on_data = self._holds_data((args[name in _METADATA :], kwargs))
         if not is_on_data or (name in _LIKE_OTHER and not self._holds_data(args[0])):
-            return self._without_data(name, function(*args, **kwargs), args, kwargs)
+            result = function(*args, **kwargs)
+            self.operations.weights.computed(name, given, [*filter(is_tensor, leaves(result))])
+            return self._without_data(name, result, args, kwargs)
 
-        torch, given = require("torch"), list(filter(is_tensor, leaves((args, kwargs))))
+        self.operations.weights.used(name, given)
         is_differentiated = torch.is_grad_enabled()
         traced = self.provenance_of(args, is_differentiated)
         options = {key: self.provenance_of(x, is_differentiated) for key, x in kwargs.items()}
@@ -203,6 +207,8 @@ class Recording:
             provenances = self._provenances_for(name, function, traced, options)
         except Unsupported as error:
             provenances = [error] * len(tensors)
+        if name.endswith("_sequence"):  # its second result holds lengths, and no data
+            provenances = [provenances[0], None]
         for tensor, provenance in zip(tensors, provenances, strict=False):
             if provenance is None:
                 self.sized.add(id(tensor))
@@ -256,17 +262,20 @@ class Recording:
 
     def _check_starts(self, starts: list[State]) -> None:
         """Only a state that keeps its order can be given to `apply` as the module would get it."""
-        firsts: dict[Any, int] = {}
+        firsts = []  # the lowest id in `h`, and in `c`
         for start in starts:
-            if (ids := start.ids) is not None and ids.ndim == 3:
-                layers, rows, features = (np.diff(ids, axis=axis) for axis in range(3))
-                is_in_order = (layers > 0).all() and (rows > 0).all() and (features == 1).all()
-                is_in_order &= len(np.unique(rows)) <= 1 and (layers == layers[:, :1, :1]).all()
-                if is_in_order and ids.min() >= max(self._starts.get(k, 1) for k in start.keys):
-                    firsts |= dict.fromkeys(start.keys, ids.min())
-                    continue
-            raise Unsupported("starts from a state that is rearranged on its way in")
-        self._starts |= firsts
+            if (ids := start.ids) is None or ids.ndim != 3:
+                raise Unsupported("starts from a state that is rearranged on its way in")
+            layers, rows, features = (np.diff(ids, axis=axis) for axis in range(3))
+            is_in_order = (layers > 0).all() and (rows > 0).all() and (features == 1).all()
+            if not is_in_order or len(np.unique(rows)) > 1 or (layers != layers[:, :1, :1]).any():
+                raise Unsupported("starts from a state that is rearranged on its way in")
+            is_batch_first = layers.size > 0 and rows.size > 0 and layers.min() < rows.min()
+            self.has_other_state_layout |= is_batch_first
+            firsts.append(ids.min())
+        if firsts:
+            self.has_other_state_layout |= firsts[0] < self._last_h or firsts[0] > firsts[-1]
+            self._last_h = firsts[0]
 
     def _provenances_for(self, name: str, function: Any, args: Any, kwargs: Any) -> list[Any]:
         errors = [x for x in leaves((args, kwargs)) if isinstance(x, Unsupported)]
@@ -351,6 +360,8 @@ def _moved(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> list[
         "constant",
     }:
         raise Unsupported("pads with something other than zeros")
+    if name == "pad_packed_sequence":  # no row is padded here
+        others[2] = 0
     if name == "getitem" and _is_clipped(as_id_tensor(first), on_cpu(others[0])):
         raise Unsupported("slices past the end of an axis, so a longer input would lose steps")
     moved = function(
@@ -358,8 +369,7 @@ def _moved(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> list[
     )
     if torch.dtype in map(type, leaves((others, kwargs))):
         raise Unsupported("reads the bits of its data as another dtype")
-    provenances = [x.numpy() for x in leaves(moved)]
-    return [provenances[0], None] if name.endswith("sequence") else provenances  # None for lengths
+    return [x.numpy() for x in leaves(moved)]
 
 
 def _moved_states(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

@@ -23,7 +23,8 @@ from jaxrnn.interop.torch._operations import State
 from jaxrnn.interop.torch._provenance import ProvenanceTracker, Rows, Unsupported
 from jaxrnn.interop.torch._recording import RECURRENT, Recording, leaves
 from jaxrnn.interop.torch._sizes import LARGEST
-from jaxrnn.layers.pooling import Pool
+from jaxrnn.layers.convolution import Conv1D
+from jaxrnn.layers.pooling import Pool, Pool1D
 
 _LONG_PROBE_ELEMENTS, _LARGEST_PROBE_ELEMENTS = 2**22, 2**25
 
@@ -99,7 +100,9 @@ def _run(module: Any, example: Example, recording: Recording) -> PyTree:
         with recording.intercepting():
             return example.run(module)
     except Exception as error:
-        raise Fails(f"it fails on the example ({type(error).__name__}: {error})") from error
+        raise Fails(
+            f"it fails on the example, with other values in it ({type(error).__name__}: {error})"
+        ) from error
 
 
 def _record_inputs(example: Example, recording: Recording) -> None:
@@ -249,8 +252,13 @@ def _note_differences(module: Any, trace: Trace, other: Trace) -> None:
         ours = "in jaxrnn, a padded sequence gives the same result as it would without padding"
         cause = f"padding, or the order of the lengths, affects the results of {name}"
         differs("padding", f"{cause}, but {ours}, and rows keep their order")
+    if len(used := _lengths_in_use(module, other)) > 1:
+        differs("padding", f"{name} takes the lengths {used}, but apply takes one for all inputs")
     if any(x.ndim == 2 and x.is_floating_point() for x in example.having("sequence").values()):
         differs("layout", f"{name} takes floats with no feature axis: add one of length 1")
+    if other.recording.has_other_state_layout:
+        ours = "give state_from the pair (h, c), each [layers, B, H], with the first layer first"
+        differs("layout", f"{name} takes its initial state in another order: {ours}")
     if example.axes == (2, 0):
         differs("layout", f"{name} takes [B, features, T]: pass [B, T, features]")
     for rows, _, array, _ in other.outputs:  # merging axes is harmless, as it keeps the order
@@ -261,7 +269,8 @@ def _note_differences(module: Any, trace: Trace, other: Trace) -> None:
         if not is_in_order or (
             rows.axis is not None and math.prod(array.shape[rows.axis + 1 :]) > 1
         ):
-            differs("layout", f"{name} orders a result's axes or steps unlike its input's")
+            ours = "jaxrnn keeps the input's order, with the features last"
+            differs("layout", f"{name} orders a result's axes or steps unlike its input's: {ours}")
 
 
 def _keeps_state(module: Any, trace: Trace) -> bool:
@@ -280,7 +289,12 @@ def _reads_padding(module: Any, trace: Trace) -> bool:
     that is shut, or a head that is still zero.
     """
     example, rng = trace.example, np.random.default_rng(0)
-    for shape in (example.shape[0], 8), example.shape:
+    # The padding must be long enough for every window to read some.
+    layers = [value.layer for value in trace.recording.tracker.values]
+    windows = [layer for layer in layers if isinstance(layer, Conv1D | Pool1D)]
+    reach = sum(w.kernel_size * w.dilation for w in windows if isinstance(w, Conv1D))
+    longer = example.shape[0] + reach * math.prod(w.stride or w.size for w in windows)
+    for shape in (longer, 8), (longer, example.shape[1]), (example.shape[0], 8), example.shape:
         with contextlib.suppress(Unsupported), evaluating(module):
             for weight in module.parameters():
                 values = rng.uniform(-1, 1, weight.shape) / math.sqrt(math.prod(weight.shape[1:]))
@@ -289,6 +303,19 @@ def _reads_padding(module: Any, trace: Trace) -> bool:
                 random = _trace(module, example.resized(shape))
             return _differs_when_padded(module, random)
     return _differs_when_padded(module, trace)  # as for a learned initial state, which must be zero
+
+
+def _lengths_in_use(module: Any, trace: Trace) -> list[str]:
+    """Labels look like lengths too, but change no result."""
+    example, (num_steps, num_rows), used = trace.example, trace.example.shape, []
+    keys, short = example.having("lengths"), [num_steps] * (num_rows - 1) + [(num_steps + 1) // 2]
+    for key in keys if len(keys) > 1 else ():
+        with contextlib.suppress(Fails):
+            results = _results(module, example.with_lengths(short, key), trace)
+            if all(map(np.array_equal, results, _results(module, example, trace))):
+                continue
+        used.append(example.name_of(key))
+    return used
 
 
 def _differs_when_padded(module: Any, trace: Trace) -> bool:

@@ -11,14 +11,15 @@ from jaxrnn._core.arrays import PyTree
 from jaxrnn._core.checks import check_rate, describe
 from jaxrnn._core.extras import require
 from jaxrnn._model import Layer
-from jaxrnn.interop._assemble import Converted, batch_first, on_device
+from jaxrnn.interop._assemble import Converted, batch_first, on_device, with_frozen
 from jaxrnn.interop._sources import accepting, is_path, naming_file, pick
-from jaxrnn.interop.torch._cells import KEY, read_cells
+from jaxrnn.interop.torch._cells import KEY, frozen_params, read_cells
 from jaxrnn.interop.torch._example import is_tensor
 from jaxrnn.interop.torch._files import read_file
 from jaxrnn.interop.torch._isolation import evaluating, runs_as
 from jaxrnn.interop.torch._mixers import kind_of, read_mixer
 from jaxrnn.interop.torch._provenance import Unsupported
+from jaxrnn.interop.torch._weights import Weights
 from jaxrnn.interop.torch._whole import read_whole
 
 Networks = dict[str, Callable[[], Converted]]
@@ -210,8 +211,11 @@ def _in_module(root: Any, nonlinearity: str | None, dropout: float | None) -> Ne
         # Read attributes, not parameters, so that a parametrization such as weight norm is applied.
         with evaluating(module):  # in training, reading a spectral norm's weight changes it
             tensors = {key: getattr(module, key) for key in dir(module) if _is_weight(key)}
-        tensors = {key: tensor for key, tensor in tensors.items() if tensor is not None}
+            tensors = {key: tensor for key, tensor in tensors.items() if tensor is not None}
+            weights = Weights(module)
+            frozen = [key for key, tensor in tensors.items() if weights.is_frozen(tensor)]
         converted = read_cells(tensors, f"{name}." if name else "", function, rate)
+        converted = with_frozen(converted, frozen_params(converted.params, frozen))
         return batch_first(converted) if getattr(module, "batch_first", False) else converted
 
     networks: Networks = {}
