@@ -172,7 +172,7 @@ class Recording:
             self.faults.append("an embedding has max_norm, which is not supported")
         if name in _FILLS:
             numbers = (x for x in leaves((args, kwargs)) if type(x) in (int, float))
-            self.has_large_number |= any(abs(x) >= 1e4 for x in numbers)
+            self.has_large_number |= any(abs(x) >= 1e7 for x in numbers)
         torch, given = require("torch"), list(filter(is_tensor, leaves((args, kwargs))))
         is_on_data = self._holds_data((args[name in _METADATA :], kwargs))
         if not is_on_data or (name in _LIKE_OTHER and not self._holds_data(args[0])):

@@ -4,47 +4,26 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrnn import graph
-from jaxrnn._core.arrays import PyTree
 from jaxrnn._core.checks import describe
 from jaxrnn._model import functions
-from jaxrnn.interop import _network
 from jaxrnn.interop._assemble import Converted, batch_first, widened
-from jaxrnn.interop._network import MAX_SIZE, Network
+from jaxrnn.interop._network import MAX_SIZE
 from jaxrnn.interop._sources import differs, is_copy
 from jaxrnn.interop.torch._example import Example, is_tensor, read_example
 from jaxrnn.interop.torch._isolation import evaluating
-from jaxrnn.interop.torch._operations import State
-from jaxrnn.interop.torch._provenance import ProvenanceTracker, Rows, Unsupported
+from jaxrnn.interop.torch._provenance import Unsupported
 from jaxrnn.interop.torch._recording import RECURRENT, Recording, leaves
 from jaxrnn.interop.torch._sizes import LARGEST
+from jaxrnn.interop.torch._trace import Fails, Trace, run_recorded, trace_of
 from jaxrnn.layers.convolution import Conv1D
 from jaxrnn.layers.pooling import Pool, Pool1D
 
 _LONG_PROBE_ELEMENTS, _LARGEST_PROBE_ELEMENTS = 2**22, 2**25
-
-
-class Fails(Unsupported):
-    """The module itself raises on this input."""
-
-
-class Output(NamedTuple):
-    rows: Rows
-    position: int  # among the leaves of what the module returns
-    array: np.ndarray
-    tolerance: float
-
-
-class Trace(NamedTuple):
-    example: Example
-    recording: Recording
-    converted: Converted
-    outputs: list[Output]
 
 
 def read_whole(module: Any, example: Any) -> Converted:
@@ -54,7 +33,7 @@ def read_whole(module: Any, example: Any) -> Converted:
     vectors = [key for key, x in given.arguments.items() if is_tensor(x) and x.ndim == 1]
     for roles in (dict.fromkeys(vectors, "lengths"), {})[: 1 + bool(vectors)]:
         with evaluating(module):
-            _run(module, dataclasses.replace(given, roles=roles), uses)
+            run_recorded(module, dataclasses.replace(given, roles=roles), uses)
     # The possible (time, batch) axes: time-major, batch-major, or `Conv1d`'s layout.
     layouts = [(0, 1), (1, 0), (2, 0)]
     if any(key[-1] == "lengths" and key[:-1] in given.arguments for key in given.arguments):
@@ -66,7 +45,7 @@ def read_whole(module: Any, example: Any) -> Converted:
         recording = Recording(module, guess.shape)
         try:
             with evaluating(module):
-                trace = _trace(module, guess.resized(guess.shape), recording)
+                trace = trace_of(module, guess.resized(guess.shape), recording)
             other = _check_other_sizes(module, trace)
             if not _agrees(other, [output.array for output in other.outputs]):
                 raise Unsupported("its results depend on something that tracing cannot see")
@@ -83,96 +62,6 @@ def read_whole(module: Any, example: Any) -> Converted:
             f"is {describe(example)}"
         )
     raise max(failures, key=lambda failure: failure[0])[1]
-
-
-def _run(module: Any, example: Example, recording: Recording) -> PyTree:
-    count = 1
-    for key, x in example.arguments.items():
-        role = example.roles.get(key)
-        if role == "lengths":
-            recording.sized.add(id(x))
-        elif is_tensor(x) and role not in ("sequence", "constant"):
-            problem = "must be a sequence, static features [B, F], or only an unchanged state"
-            ids, count = count + np.arange(x.numel()).reshape(x.shape), count + x.numel()
-            message = f"its argument {example.name_of(key)!r} {problem}"
-            recording.record(x, State(message, key, ids=ids))
-    try:
-        with recording.intercepting():
-            return example.run(module)
-    except Exception as error:
-        raise Fails(
-            f"it fails on the example, with other values in it ({type(error).__name__}: {error})"
-        ) from error
-
-
-def _record_inputs(example: Example, recording: Recording) -> None:
-    network, tracker, (num_steps, num_rows) = Network(), recording.tracker, example.shape
-    for key, source in example.sources().items():
-        x = example.arguments[key]
-        if x.ndim == 3 and not x.is_floating_point():
-            raise Unsupported("an input of ids must have a time and a batch axis, and no other")
-        width = x.numel() // (num_steps * num_rows) if x.is_floating_point() else None
-        value = network.input(source, width)
-        ids = tracker.write(Rows(value, tracker.in_order(num_steps), -1 if x.ndim == 3 else None))
-        recording.record(x, np.moveaxis(ids, (0, 1), example.axes))
-    for key, x in example.having("constant").items():
-        name, width = example.name_of(key), x[0].numel() if x.is_floating_point() else None
-        value = _network.constant((f"{name}_repeated",), name, tracker.values[0], width)
-        recording.record(x, tracker.write(Rows(value, np.arange(num_rows), x.ndim - 1 or None)))
-
-
-def _trace(module: Any, example: Example, recording: Recording | None = None) -> Trace:
-    """Traces the module. Each of its results is an `Output`, except for recurrent states."""
-    recording = recording or Recording(module, example.shape)
-    _record_inputs(example, recording)
-    returned, tracker = _run(module, example, recording), recording.tracker
-    if recording.faults:
-        raise Unsupported(recording.faults[0])
-    tensors = leaves(returned)
-    # A forward pass that is wholly under `no_grad` is for inference, and freezes nothing.
-    is_differentiated = any(is_tensor(tensor) and tensor.requires_grad for tensor in tensors)
-    provenances = [recording.provenance_of(tensor, is_differentiated) for tensor in tensors]
-
-    tolerance = 1e-3 if min(dtype.itemsize for dtype in recording.floats) > 2 else 0.05
-
-    def is_wanted(provenance: Any) -> bool:
-        if not isinstance(provenance, np.ndarray):  # a constant, such as the lengths, is left out
-            return isinstance(provenance, Unsupported) and not isinstance(provenance, State)
-        sizes = {recording.operations.states.get(i) for i in np.unique(tracker.owners(provenance))}
-        return provenance.ndim != 3 or sizes != {provenance.shape[-1]}
-
-    def output(position: int) -> Output:
-        if isinstance(provenance := provenances[position], Unsupported):
-            raise provenance
-        if not is_tensor(tensor := tensors[position]) or not isinstance(provenance, np.ndarray):
-            raise Unsupported("its result does not depend on its input")
-        rows, array = _as_result(provenance, tracker), widened(tensor, "an output")
-        if rows.positions.ndim < array.ndim - 1:
-            array = array.reshape(*rows.positions.shape, -1)
-        return Output(rows, position, array, tolerance)
-
-    wanted = [i for i, provenance in enumerate(provenances) if is_wanted(provenance)] or [0]
-    outputs: PyTree = tuple(map(output, wanted)) if wanted[1:] else output(wanted[0])
-    if wanted[1:] and isinstance(returned, dict) and len(returned) == len(tensors):
-        outputs = {list(returned)[o.position]: o for o in outputs}
-    found, structure = jax.tree.flatten(outputs, lambda x: isinstance(x, Output))
-    converted = _network.assemble(jax.tree.unflatten(structure, [o.rows.value for o in found]))
-    return Trace(example, recording, converted, found)
-
-
-def _as_result(provenance: np.ndarray, tracker: ProvenanceTracker) -> Rows:
-    try:
-        return tracker.read_any(provenance)
-    except Unsupported as error:
-        cause = error
-    if provenance.ndim > 2:  # the features may span two axes, as in a multi-step forecast
-        with contextlib.suppress(Unsupported):
-            rows = tracker.read(provenance.reshape(*provenance.shape[:-2], -1), -1)
-            shaped = _network.add(
-                ("reshape",), graph.Reshape(provenance.shape[-2:]), {}, rows.value
-            )
-            return rows._replace(value=shaped)
-    raise Unsupported(f"its output cannot be converted: reading it {cause}")
 
 
 def _check_other_sizes(module: Any, trace: Trace) -> Trace:
@@ -220,7 +109,7 @@ def _retraced(module: Any, trace: Trace, shape: tuple[int, ...]) -> Trace | None
     problem = "it differs from the converted model, so it depends on the length or the batch size"
     try:
         with evaluating(module):
-            found = _trace(module, example, recording)
+            found = trace_of(module, example, recording)
         if _is_same(found, trace):
             return found
     except Fails:
@@ -277,7 +166,7 @@ def _keeps_state(module: Any, trace: Trace) -> bool:
     with evaluating(module):
         trace.example.run(module)
         try:
-            return not _is_same(_trace(module, trace.example), trace)
+            return not _is_same(trace_of(module, trace.example), trace)
         except Unsupported:
             return True
 
@@ -300,7 +189,7 @@ def _reads_padding(module: Any, trace: Trace) -> bool:
                 values = rng.uniform(-1, 1, weight.shape) / math.sqrt(math.prod(weight.shape[1:]))
                 weight.data = weight.new_tensor(values)
             with evaluating(module):
-                random = _trace(module, example.resized(shape))
+                random = trace_of(module, example.resized(shape))
             return _differs_when_padded(module, random)
     return _differs_when_padded(module, trace)  # as for a learned initial state, which must be zero
 
