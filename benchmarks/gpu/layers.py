@@ -60,7 +60,9 @@ _NODES = {
 }
 MODELS = WITH_EQUATIONS | {
     "Graph nodes": rnn.Graph(_NODES, output="chosen"),
-    "Own mask": rnn.Stack([rnn.Masking(), rnn.SkipMasked(rnn.GRU(WIDTH)), rnn.Affine()]),
+    "Own mask": rnn.Stack(
+        [rnn.Masking(), rnn.SkipMasked(rnn.GRU(WIDTH)), rnn.Frozen(rnn.Affine(), ["scale"])]
+    ),
     "New time axis": rnn.Stack(
         [rnn.Conv1D(WIDTH, 3, stride=2), rnn.Pool1D("mean", 2), rnn.Repeat(rnn.Pool("mean"), 4)]
     ),

@@ -88,10 +88,14 @@ def test_any_chunk_size(x64, chunk_size):
 
 @pytest.mark.parametrize("decay", ["scalar", "vector"])
 def test_extreme_decays_and_repeated_keys_in_float32(decay, optimized):
-    @jax.jit
-    def both(given):
-        methods = {"chunk_size": 64}, SEQUENTIAL
-        return [with_gradient(lambda g, m=m: rnn.matrix_scan(**g, **m), given) for m in methods]
+    def run(method, given):
+        # The outputs reach 50, where a nonlinear score would magnify their rounding errors.
+        results, vjp = jax.vjp(lambda given: rnn.matrix_scan(**given, **method), given)
+        return results, vjp(jax.tree.map(lambda y: normal(*y.shape, seed=5), results))
+
+    both = jax.jit(
+        lambda given: [run(method, given) for method in ({"chunk_size": 64}, SEQUENTIAL)]
+    )
 
     plain = draw(decay, num_steps=70)
     shape, rng = plain["log_decay"].shape, np.random.default_rng(0)
