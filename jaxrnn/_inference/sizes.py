@@ -84,6 +84,11 @@ def with_ones(tree: Any) -> Any:
     return _mapped(lambda _: 1, tree)
 
 
+def as_python(size: Any) -> str:
+    """JAX prints a size in the syntax that `symbolic_shape` parses, which is nearly Python's."""
+    return str(size).replace("^", "**")
+
+
 def evaluator(tree: Any) -> Callable[[Values], Any]:
     """A function that replaces the symbolic sizes in nested tuples and dicts by their values."""
     symbols: list[Any] = []
@@ -91,8 +96,7 @@ def evaluator(tree: Any) -> Callable[[Values], Any]:
     if not symbols:
         return lambda _: tree
     if is_symbolic(tree):
-        # JAX prints a size in the syntax that `symbolic_shape` parses, which is nearly Python's.
-        code = compile(str(tree).replace("^", "**"), "<size>", "eval")
+        code = compile(as_python(tree), "<size>", "eval")
         return functools.partial(eval, code, dict(_FUNCTIONS))
     if isinstance(tree, dict):
         entries = {key: evaluator(value) for key, value in tree.items()}

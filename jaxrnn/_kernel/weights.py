@@ -48,8 +48,7 @@ class Weights:
             return Tensor(array.shape, ())
         if is_uniform(array):
             return tn.full(array.shape, array.flat[0], dtype)
-        # An axis along which the array is broadcast is not stored.
-        own = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+        own = without_broadcast(array)
         buffer = Buffer(self._named(own), (None,), Role.INVARIANT, own.size, dtype)
         return tn.broadcast(tn.read(buffer, own.shape), array.shape)
 
@@ -93,6 +92,11 @@ def is_uniform(array: np.ndarray) -> bool:
     """Whether all its elements have the same bits."""
     bits = array.view(f"u{array.itemsize}")
     return bool(array.size and bits.flat[0] == bits.flat[-1] and (bits == bits.flat[0]).all())
+
+
+def without_broadcast(array: np.ndarray) -> np.ndarray:
+    """A view with size 1 for each axis along which the array is only broadcast."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
 
 
 def aligned_copy(array: np.ndarray) -> np.ndarray:

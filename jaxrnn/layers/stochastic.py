@@ -20,7 +20,7 @@ from jaxrnn._core.checks import as_key, check_flags, check_rate, set_fields
 from jaxrnn._core.masks import select
 from jaxrnn._core.random import bernoulli, fold_in
 from jaxrnn._model import Cell, Context, Layer, Node, Wiring, check_is_layer
-from jaxrnn.layers.wrapper import Wrapper
+from jaxrnn.layers.wrapper import Wrapper, check_has_params
 
 
 def drop(x: Array, rate: float, key: Array | None, mask_shape: Shape) -> Array:
@@ -181,11 +181,7 @@ class WeightDrop(Wrapper):
             return drop(w, float(self.rate), key, w.shape)
 
         dropped = jax.tree.map_with_path(drop_leaf, params)
-        if missing := [name for name in self.names if name not in present]:
-            raise ValueError(
-                f"names of {ctx.name_of(self)} holds {missing[0]!r}, but its layer has only the "
-                f"params {list(dict.fromkeys(present))}"
-            )
+        check_has_params(self.names, present, ctx.name_of(self))
         return dropped
 
 

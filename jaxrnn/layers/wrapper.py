@@ -71,12 +71,7 @@ class Frozen(Wrapper):
         return Wiring({"layer": node}, "layer", nested=False)
 
     def _stopped(self, params: PyTree, x: PyTree, ctx: Context) -> PyTree:
-        paths = param_paths(params)
-        if missing := [name for name in self.names or () if name not in paths]:
-            raise ValueError(
-                f"names of {ctx.name_of(self)} holds {missing[0]!r}, but its layer has only the "
-                f"params {paths}"
-            )
+        check_has_params(self.names or (), param_paths(params), ctx.name_of(self))
         return self._map_frozen(jax.lax.stop_gradient, params)
 
     def _map_frozen(self, function: Callable[[Any], Any], params: PyTree) -> PyTree:
@@ -84,6 +79,14 @@ class Frozen(Wrapper):
         pairs = zip(param_paths(params), arrays, strict=True)
         mapped = [function(x) if self.names is None or k in self.names else x for k, x in pairs]
         return jax.tree.unflatten(structure, mapped)
+
+
+def check_has_params(names: Sequence[str], present: list[Any], wrapper: str) -> None:
+    if missing := [name for name in names if name not in present]:
+        raise ValueError(
+            f"names of {wrapper} holds {missing[0]!r}, but its layer has only the "
+            f"params {list(dict.fromkeys(present))}"
+        )
 
 
 def param_paths(params: PyTree) -> list[str]:

@@ -7,7 +7,8 @@ import jax
 
 from jaxrnn._core.arrays import PyTree
 from jaxrnn._core.checks import describe
-from jaxrnn._model import Layer, check_is_layer, sublayers
+from jaxrnn._model import Context, Layer, check_is_layer, sublayers
+from jaxrnn._model.protocol import params_name
 from jaxrnn.layers.masking import SkipMasked
 from jaxrnn.layers.stochastic import Zoneout
 from jaxrnn.storage._fit import check_fit
@@ -47,7 +48,7 @@ def _check_named(models: Models, params: PyTree, path: tuple[str, ...]) -> None:
         return
     if not (isinstance(params, Mapping) and set(models) <= set(params)):
         raise ValueError(
-            f"params{''.join(f'[{key!r}]' for key in path)} must be a dict with an entry for each "
+            f"{params_name(Context(_path=path))} must be a dict with an entry for each "
             f"of the models {list(models)}, but is {describe(params)}"
         )
     for key, model in models.items():

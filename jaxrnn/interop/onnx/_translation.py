@@ -12,8 +12,9 @@ from jax import lax
 from jaxrnn._core.arrays import Shape
 from jaxrnn._inference.graph import Graph, Operation, TimeLoop
 from jaxrnn._inference.numpy_rules import GatherAxes
-from jaxrnn._inference.sizes import symbols_of
+from jaxrnn._inference.sizes import as_python, symbols_of
 from jaxrnn._kernel.expressions import ITEM_SIZES
+from jaxrnn._kernel.weights import without_broadcast
 from jaxrnn._loop.kernel.labels import signature
 from jaxrnn._loop.program import Var
 from jaxrnn.interop.onnx._builder import Builder
@@ -39,7 +40,7 @@ class Translator:
         """The value, and its shape."""
         if (array := self.graph.constants.get(var)) is None:
             return self._values[var]
-        array = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+        array = without_broadcast(array)
         return array, array.shape
 
     def __getitem__(self, var: Var) -> Any:
@@ -53,9 +54,7 @@ class Translator:
     def sizes(self, sizes: Sequence[Any]) -> Any:
         if not symbols_of(sizes):
             return list(map(int, sizes))
-        parts = (
-            self._size(ast.parse(str(size).replace("^", "**"), mode="eval").body) for size in sizes
-        )
+        parts = (self._size(ast.parse(as_python(size), mode="eval").body) for size in sizes)
         return self.op("Concat", *parts, axis=0)
 
     def _size(self, node: Any) -> Any:

@@ -183,7 +183,8 @@ def _reads_padding(module: Any, trace: Trace) -> bool:
     windows = [layer for layer in layers if isinstance(layer, Conv1D | Pool1D)]
     reach = sum(w.kernel_size * w.dilation for w in windows if isinstance(w, Conv1D))
     longer = example.shape[0] + reach * math.prod(w.stride or w.size for w in windows)
-    for shape in (longer, 8), (longer, example.shape[1]), (example.shape[0], 8), example.shape:
+    shapes = itertools.product((longer, example.shape[0]), (8, example.shape[1]))
+    for shape in dict.fromkeys(shapes):
         with contextlib.suppress(Unsupported), evaluating(module):
             for weight in module.parameters():
                 values = rng.uniform(-1, 1, weight.shape) / math.sqrt(math.prod(weight.shape[1:]))
