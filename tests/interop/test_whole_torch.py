@@ -304,6 +304,7 @@ def learned_start(m, xs):
     [
         (left_sorted, (XS, LENGTHS), "padding", "the order of the lengths"),
         (filled_maximum, (XS, LENGTHS), "padding", "affects"),
+        (lambda *a: filled_maximum(*a, -1e4), (XS, LENGTHS), "padding", "affects"),
         (learned_start, XS, "gradients", "learns an initial state"),
         (lambda m, xs: m.rnn(xs)[0] * m.rnn.bias_ih_l0[0], XS, "gradients", "learns a scalar"),
         (lambda m, xs, n: m.rnn(xs)[0][:, -1], (XS, torch.full((B,), T)), "padding", "affects"),
@@ -326,6 +327,26 @@ def test_a_difference_is_refused_until_it_is_accepted(forward, example, name, ca
     with pytest.raises(ValueError, match=rf"{cause}.*accept=\['{name}'\]"):
         from_torch(module, example)
     assert from_torch(module, example, accept=name)[0].children()["rnn"] == rnn.LSTM(3)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda gru: gru.bias_ih_l0.requires_grad_(False), "only the input bias"),
+        (lambda gru: gru.weight_ih_l0.register_hook(torch.zeros_like), "hook on its gradient"),
+        (lambda gru: setattr(gru, "weight_hh_l0_reverse", gru.weight_hh_l0), "share"),
+    ],
+)
+def test_weights_that_would_train_differently_are_refused(change, cause):
+    change(gru := nn.GRU(N, 3, batch_first=True, bidirectional=True))
+    with pytest.raises(ValueError, match=rf"{cause}.*accept=\['gradients'\]"):
+        from_torch(gru, XS)
+
+
+def test_a_batch_first_state_is_refused_until_it_is_accepted():
+    module = Net(lambda m, xs, h: m.rnn(xs, h.transpose(0, 1))[0], rnn=nn.GRU(N, 3, 2, True, True))
+    with pytest.raises(ValueError, match=r"another order.*accept=\['layout'\]"):
+        from_torch(module, (XS, torch.ones(B, 2, 3)))
 
 
 def test_a_batch_first_module_asks_for_time_major():
